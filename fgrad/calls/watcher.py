@@ -71,6 +71,7 @@ class _Running(threading.local):
         # While examples run alone: the layers that would otherwise use the statistics of a batch.
         self.example_notes: list[dict[str, None]] = []
         self.reverse_scopes: list[object] = []
+        self.seedings = 0  # how often watched code has asked the system for entropy
 
 
 running = _Running()

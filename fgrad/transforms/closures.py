@@ -29,26 +29,26 @@ class Sealed:
 class Closures:
     """A search from some roots through closures, named globals, containers and attributes."""
 
-    def __init__(self, roots: Sequence[Any]) -> None:
-        self._objects: list[Any] = [roots]
+    def __init__(self, roots: Sequence[Any], most_objects: int = _MOST_OBJECTS) -> None:
+        self.objects: list[Any] = [roots]
         self._links: list[tuple[int, Step, int]] = []  # (parent, step, child); a child's first link found it
         places = {id(roots): 0}
-        for parent, item in enumerate(self._objects):
+        for parent, item in enumerate(self.objects):
             for step, child in children(item):
                 if isinstance(child, _ENDS):
                     continue
                 if id(child) not in places:
-                    if len(self._objects) == _MOST_OBJECTS:
+                    if len(self.objects) == most_objects:
                         break
-                    places[id(child)] = len(self._objects)
-                    self._objects.append(child)
+                    places[id(child)] = len(self.objects)
+                    self.objects.append(child)
                 self._links.append((parent, step, places[id(child)]))
-        self.tensors = [item for item in self._objects if isinstance(item, Tensor)]
+        self.tensors = [item for item in self.objects if isinstance(item, Tensor)]
 
     def reader(self, identities: Collection[int]) -> tuple[Reader, list[Tensor]]:
         """A reader of the tensors with these ids, and what it gives now."""
         wanted = [
-            n for n, item in enumerate(self._objects) if isinstance(item, Tensor) and id(item) in identities
+            n for n, item in enumerate(self.objects) if isinstance(item, Tensor) and id(item) in identities
         ]
         parents = collections.defaultdict(list)
         for parent, _, child in self._links:
@@ -63,11 +63,11 @@ class Closures:
             (places[parent], step, places[child]) for parent, step, child in self._links if child in places
         ]
         sizes = [
-            (new, len(self._objects[old]))
+            (new, len(self.objects[old]))
             for old, new in places.items()
-            if isinstance(self._objects[old], (dict, collections.UserDict, list, tuple, collections.deque))
+            if isinstance(self.objects[old], (dict, collections.UserDict, list, tuple, collections.deque))
         ]
-        return Reader(links, sizes, [places[n] for n in wanted]), [self._objects[n] for n in wanted]
+        return Reader(links, sizes, [places[n] for n in wanted]), [self.objects[n] for n in wanted]
 
 
 class Reader:

@@ -1,4 +1,4 @@
-"""Every private name of torch that fgrad relies on. A new torch release can break only this file."""
+"""Every private name of torch that fgrad relies on. A new torch release can break only this package."""
 
 from __future__ import annotations
 
