@@ -29,6 +29,7 @@ from fgrad.calls.operands import (
     Kwargs,
     written,
 )
+from fgrad.calls.stand_ins import STAND_INS
 from fgrad.errors import users_line
 
 T = TypeVar("T")
@@ -165,6 +166,8 @@ class Watcher(TorchFunctionMode):
         return self.handle(func, args, kwargs or {})
 
     def handle(self, func: Func, args: Args, kwargs: Kwargs) -> Any:
+        if func in STAND_INS and (result := STAND_INS[func](*args, **kwargs)) is not NotImplemented:
+            return result
         if self.keys is not None and func in DRAWS:
             result = self.draw(func, args, kwargs)
             if result is not NotImplemented:
