@@ -10,12 +10,13 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
 from fgrad import _torch
+from fgrad._torch import devices
 
 __all__ = ["bernoulli", "categorical", "fold_in", "key", "normal", "permutation", "split", "uniform"]
 
@@ -120,7 +121,8 @@ def normal(
     dtype = _floating(dtype)
     if dtype.is_complex:
         return _complex(normal(key, (*_sizes(shape), 2), dtype.to_real(), device=device)) * math.sqrt(0.5)
-    return (torch.erfinv(2 * open_unit(key, shape, device) - 1) * math.sqrt(2)).to(dtype)
+    values = by_quantile(lambda unit: torch.erfinv(2 * unit - 1) * math.sqrt(2), key, shape, device)
+    return values.to(dtype)
 
 
 def bernoulli(
@@ -132,7 +134,10 @@ def bernoulli(
     tensor([False,  True])
     """
     if isinstance(p, Tensor):
-        return open_unit(key, *_covering(() if shape is None else shape, device, p)) < p
+        # The comparison of `by_quantile`'s unit value with p, exactly, in integers.
+        bound = p.detach().to(torch.promote_types(p.dtype, torch.float32)).nan_to_num().clamp(0, 1) * 2.0**53
+        words = bits(key, *_covering(() if shape is None else shape, device, p))
+        return 2 * _top(words, 52) + 1 < bound.ceil().long()
     if not 0 <= p <= 1:
         raise ValueError(f"bernoulli takes a probability between 0 and 1, not {p}.")
     return _top(bits(key, () if shape is None else shape, device), 52) < round(p * 2**52)
@@ -148,8 +153,7 @@ def categorical(key: Tensor, logits: Tensor, axis: int = -1, shape: Shape | None
     """
     logits = logits.movedim(axis, -1)
     full = (*(logits.shape[:-1] if shape is None else _sizes(shape)), logits.shape[-1])
-    gumbel = -(-open_unit(key, full, logits.device).log()).log()
-    return (logits.expand(full) + gumbel).argmax(-1)
+    return (logits.expand(full) + gumbel(key, full, logits.device)).argmax(-1)
 
 
 def permutation(key: Tensor, x: int | Tensor, axis: int = 0) -> Tensor:
@@ -187,9 +191,15 @@ def integers(key: Tensor, shape: Shape, bound: int | Tensor, device: Device = No
     return torch.remainder(_top(bits(key, shape, device), 63), bound)
 
 
-def open_unit(key: Tensor, shape: Shape, device: Device = None) -> Tensor:
-    """Float64 values strictly between 0 and 1, safe for logarithms and inverse distribution functions."""
-    return (_top(bits(key, shape, device), 52).double() + 0.5) * 2.0**-52
+def by_quantile(quantile: Callable[[Tensor], Tensor], key: Tensor, shape: Shape, device: Device) -> Tensor:
+    """A function of float64 values strictly between 0 and 1. A device without float64 gets it rounded."""
+    target = single(key).device if device is None else torch.device(device)
+    unit = (_top(bits(key, shape, devices.float64_home(target)), 52).double() + 0.5) * 2.0**-52
+    return devices.delivered(quantile(unit), target)
+
+
+def gumbel(key: Tensor, shape: Shape, device: Device) -> Tensor:
+    return by_quantile(lambda unit: -(-unit.log()).log(), key, shape, device)
 
 
 def _words(key: Tensor, counters: Tensor, stream: int | Tensor) -> Tensor:

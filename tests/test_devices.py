@@ -1,15 +1,24 @@
 """Everything follows the parameters' device. Without a GPU, the default device is the one to avoid."""
 
 import contextlib
+import os
 
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.nn.utils.rnn import pack_padded_sequence
 from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils.data import DataLoader, Dataset, TensorDataset
 
 import fgrad
-from fgrad.influence.methods import METHODS
+from fgrad._torch import devices
+from fgrad.curvature import kronecker
+from fgrad.data import group
+from fgrad.data.loaders import OrderedLoader
+from fgrad.influence.methods import METHODS, base
 from tests.truth import assert_close, functional
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
@@ -129,3 +138,268 @@ def test_files_load_onto_a_gpu(tmp_path):
     fitted.save(tmp_path / "fit")
     loaded = fgrad.influence.load(tmp_path / "fit", loss, params, data)
     assert_same(loaded.scores(data), fitted.scores(data).cpu(), "cuda", 1e-12)
+
+
+def test_a_step_of_unrolled_waits_twice_however_many_layers():
+    loss, params, data = task("cpu", depth=6)
+
+    def waits_at(steps):
+        with Waits() as waits:
+            fgrad.influence.unrolled(loss, params, data, fgrad.optim.adam(1e-3), batches=[[0, 1]] * steps)
+        return waits.count
+
+    assert waits_at(3) - waits_at(2) <= 2 + 2  # the step's indices are read too, but lie on the CPU
+
+
+# ---------------------------------------------------------------- a device without float64
+
+
+class Remote(torch.Tensor):
+    """Claims to lie on `meta`, and has its values on the CPU."""
+
+    __torch_function__ = torch._C._disabled_torch_function_impl
+
+    @staticmethod
+    def __new__(cls, values):
+        if values.dtype == torch.float64:
+            raise TypeError("This device has no float64.")
+        tensor = cls._make_wrapper_subclass(
+            cls, values.shape, values.stride(), dtype=values.dtype, device="meta"
+        )
+        tensor.values_ = values
+        return tensor
+
+    @classmethod
+    def __torch_dispatch__(cls, func, types, args=(), kwargs=None):
+        kwargs = dict(kwargs or {})
+        tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
+        is_remote = any(isinstance(tensor, Remote) for tensor in tensors)
+        assert not is_remote or all(isinstance(t, Remote) or not t.ndim for t in tensors), "two devices"
+        if kwargs.get("device") is not None:
+            is_remote, kwargs["device"] = kwargs["device"].type == "meta", torch.device("cpu")
+        args, kwargs = tree_map_only(Remote, lambda tensor: tensor.values_, (args, kwargs))
+        result = func(*args, **kwargs)
+        return tree_map_only(torch.Tensor, Remote, result) if is_remote else result
+
+
+class RemoteDevice(TorchDispatchMode):
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        return Remote.__torch_dispatch__(func, types, args, kwargs)
+
+
+def drawn(draw):
+    apply, state, _ = fgrad.nn.make_functional(nn.Identity())
+    return lambda x: apply.using(key=fgrad.random.key(5), method=lambda _, x: draw(x))(state, x)
+
+
+def each_of(x):
+    return fgrad.per_example_grad(lambda w, x: (x * w).sin().sum())(x[0], x)
+
+
+def adam_step(x):
+    adam = fgrad.optim.adam(fgrad.optim.cosine_decay_schedule(0.1, 10))
+    return adam.update(x, adam.init(x), x)[0]
+
+
+WITHOUT_FLOAT64 = {
+    "normal": lambda x: fgrad.random.normal(fgrad.random.key(1), 7, device=x.device),
+    "bernoulli": lambda x: fgrad.random.bernoulli(fgrad.random.key(1), x),
+    "categorical": lambda x: fgrad.random.categorical(fgrad.random.key(1), x),
+    "randn_like": drawn(torch.randn_like),
+    "multinomial": drawn(lambda x: torch.cat([x.multinomial(9, True), x.multinomial(2)], 1)),
+    "fills": drawn(lambda x: x.clone().exponential_() + x.clone().cauchy_() + x.clone().geometric_(0.3)),
+    "mean": lambda x: each_of(x).mean(),
+    "weighted sum": lambda x: each_of(x).sum([1.0, 2.0, 3.0, 4.0]),
+    "solve": lambda x: base.solved(base.cholesky(x @ x.T, 0.1), x),
+    "thin eigh": lambda x: kronecker._eigh(
+        torch.outer(x.repeat(2, 1).flatten(), x.repeat(2, 1).flatten()), 1
+    )[0],
+    "adam": adam_step,
+}
+
+
+@pytest.mark.parametrize("name", WITHOUT_FLOAT64)
+def test_a_device_without_float64_gives_the_same_values(name):
+    x = torch.rand(4, 4)
+    with RemoteDevice():
+        found = WITHOUT_FLOAT64[name](x.to("meta"))
+    torch.testing.assert_close(found.values_, WITHOUT_FLOAT64[name](x))
+
+
+def test_a_stored_factor_stays_where_there_is_float64():
+    with RemoteDevice():
+        state = base.placed({"factor": torch.eye(2).double(), "values": torch.ones(2)}, torch.device("meta"))
+    assert (state["factor"].device.type, state["values"].device.type) == ("cpu", "meta")
+
+
+def test_lengths_that_moved_with_their_batch_go_back():
+    def loss(x, lengths):
+        return pack_padded_sequence(x, lengths, batch_first=True).data.sum()
+
+    lengths = Remote(torch.tensor([2, 1]))
+    assert fgrad.grad(loss)(torch.ones(2, 3), lengths).tolist() == [[1, 1, 0], [1, 0, 0]]
+
+
+# ---------------------------------------------------------------- cuDNN
+
+
+@contextlib.contextmanager
+def like_cudnn():
+    """A GRU has no backward in eval mode, and seeds its dropout whatever the number of layers."""
+
+    def no_backward(_):
+        raise RuntimeError("Backward needs train mode.")
+
+    def kernel(operator, place, *args):
+        dropout, train = args[place : place + 2]
+        if dropout and train:
+            torch.empty((), dtype=torch.int64).random_()
+        output, last = operator.decompose(*args)
+        if not train and output.requires_grad:
+            output.register_hook(no_backward)
+        return output, last
+
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        library.impl("gru.input", lambda *args: kernel(torch.ops.aten.gru.input, 5, *args), "AutogradCPU")
+        library.impl("gru.data", lambda *args: kernel(torch.ops.aten.gru.data, 6, *args), "AutogradCPU")
+        yield
+
+
+@pytest.mark.filterwarnings("ignore:dropout option")
+@pytest.mark.parametrize("is_packed", [False, True])
+@pytest.mark.parametrize(("layers", "train"), [(2, False), (1, True)])
+def test_recurrent_layers_have_derivatives_under_cudnn(layers, train, is_packed):
+    model, x = nn.GRU(2, 3, layers, dropout=0.5).train(train), torch.randn(4, 2, 2)
+    apply, params, _ = fgrad.nn.make_functional(model)
+
+    def loss(forward, x):
+        output = forward(pack_padded_sequence(x, [4, 2]) if is_packed else x)[0]
+        return (output.data if is_packed else output).square().sum()
+
+    slope, curve = torch.autograd.functional.jacobian, torch.autograd.functional.hessian
+    expected = slope(lambda x: loss(model, x), x), curve(lambda x: loss(model, x), x)
+    forward = lambda x: apply.using(key=fgrad.random.key(0))(params, x)  # noqa: E731
+    with like_cudnn():
+        assert_close(fgrad.grad(loss, 1)(forward, x), expected[0], 1e-5)
+        assert_close(fgrad.grad(loss, 1)(model, x), expected[0], 1e-5)
+        assert_close(fgrad.hessian(loss, 1)(forward, x), expected[1], 1e-5)
+
+
+class Flattening(nn.GRU):
+    def forward(self, x):
+        """What `flatten_parameters` does with weights on a GPU."""
+        assert len({weight.data_ptr() for weight in self._flat_weights}) == 4
+        if self.flattens:
+            torch._cudnn_rnn_flatten_weight(self._flat_weights, 4, 2, 3, 3, 0, 1, False, False)
+        return super().forward(x)[0].square().sum()
+
+
+def test_flatten_parameters_under_transforms():
+    model, x = Flattening(2, 3), torch.randn(4, 2, 2)
+    model.flattens = True
+    apply, params, _ = fgrad.nn.make_functional(model)
+    model.flattens = False
+    slopes = dict(zip(params, torch.autograd.grad(model(x), list(model.parameters())), strict=True))
+    found = fgrad.jvp(lambda params: apply(params, x), (params,), (slopes,))[1]
+    assert_close(found, fgrad.tree.vdot(slopes, slopes), 1e-5)
+    summed = fgrad.per_example_grad(apply, in_axes=1)(params, x).sum()
+    assert fgrad.tree.allclose(summed, slopes, atol=1e-5)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit", "ignore:Warning only once")
+def test_kernels_that_draw_by_themselves_are_refused_in_torchscript():
+    class Noisy(nn.Module):
+        def forward(self, x):
+            return torch.native_dropout(x, 0.5, self.training)[0]
+
+    apply, state, _ = fgrad.nn.make_functional(torch.jit.script(Noisy()))
+    keyed = apply.using(key=fgrad.random.key(0))
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        library.impl("native_dropout", lambda x, p, train: (x.clone(), x > 0), "CPU")  # no draw to refuse
+        with pytest.raises(RuntimeError, match="TorchScript"):
+            keyed(state, torch.ones(3))
+    assert keyed.using(train=False)(state, torch.ones(3)).tolist() == [1, 1, 1]
+
+
+def test_the_switches_of_those_kernels_exist():
+    for name, switches in devices.FUSED_DRAWS.items():
+        assert set(switches) <= {a.name for a in getattr(torch.ops.aten, name).default._schema.arguments}
+
+
+# ---------------------------------------------------------------- half precision
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("mask", [None, torch.linspace(-3, 3, 8).expand(8, 8)])
+def test_spelled_out_attention_is_the_kernels_under_autocast(dtype, mask):
+    query, key, value = torch.randn(3, 1, 2, 8, 32) * torch.tensor([100.0, 100, 1]).view(3, 1, 1, 1, 1)
+
+    def attend(query):
+        return F.scaled_dot_product_attention(query, key, value, mask)
+
+    with torch.autocast("cpu", dtype):
+        torch.testing.assert_close(fgrad.vjp(attend, query)[0], attend(query), atol=0.02, rtol=0.02)
+
+
+def test_spelled_out_weight_norm_sums_in_float32():
+    v, g = torch.randn(3, 8).half() * 300, torch.ones(3, 1).half()
+    found = fgrad.vjp(lambda v: torch._weight_norm(v, g, 0), v)[0]
+    torch.testing.assert_close(found, F.normalize(v.float()).half())
+
+
+# ---------------------------------------------------------------- groups, loaders and models
+
+
+@pytest.mark.parametrize(
+    ("config", "place"),
+    [
+        ("cuda:nccl", "cuda"),
+        ("cpu:gloo,cuda:nccl", "cuda"),
+        ("cpu:gloo,cuda:gloo", "cpu"),
+        ("xpu:xccl", "xpu"),
+    ],
+)
+def test_sums_go_where_the_backend_takes_them(config, place):
+    assert group._place_of_sums(config) == place
+
+
+def test_a_loader_under_another_default_device():
+    loader = OrderedLoader(DataLoader(TensorDataset(torch.arange(5.0)), 2), "data", 0, None)
+    with torch.device("meta"):
+        assert [examples.tensors[0].tolist() for examples in loader] == [[0, 1], [2, 3], [4]]
+
+
+class Processes(Dataset):
+    def __init__(self, draws):
+        self.draws = draws
+
+    def __len__(self):
+        return 4
+
+    def __getitem__(self, index):
+        return index + (torch.rand(()).item() if self.draws else 0), os.getpid()
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+@pytest.mark.parametrize("draws", [False, True])
+def test_persistent_workers_stay_if_they_give_the_same_pass_again(draws):
+    given = DataLoader(Processes(draws), 2, num_workers=1, persistent_workers=True)
+    loader = OrderedLoader(given, "data", 0, None)
+
+    def read(batches):
+        return [torch.cat(column).tolist() for column in zip(*(b.tensors for b in batches), strict=True)]
+
+    first, second = read(loader), read(loader)
+    assert first[0] == second[0]
+    assert (first[1] == second[1]) != draws
+    if not draws:
+        assert read(loader.read([[3, 0]])) == [[3, 0], first[1][:2]]
+        assert [read([a, b])[0] for a, b in zip(loader, loader, strict=True)] == [[0, 1, 0, 1], [2, 3, 2, 3]]
+
+
+def test_an_offloaded_model_is_refused_by_name(tmp_path):
+    accelerate = pytest.importorskip("accelerate")
+    model = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2))
+    accelerate.disk_offload(model[1], tmp_path, torch.device("cpu"))
+    with pytest.raises(ValueError, match='offloaded the weights of the submodule "1"'):
+        fgrad.nn.make_functional(model)

@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fgrad._torch import devices
 from fgrad.calls.operands import Func
 
 
@@ -24,6 +25,15 @@ def scaled_dot_product_attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Tensor:
+    if (lowered := devices.autocast_dtype(query)) is not None:
+        # Autocast lowers the kernel's inputs. It must not lower the products inside, which overflow.
+        query, key, value = query.to(lowered), key.to(lowered), value.to(lowered)
+        if attn_mask is not None and devices.autocast_dtype(attn_mask):
+            attn_mask = attn_mask.to(lowered)
+        with torch.autocast(query.device.type, enabled=False):
+            return scaled_dot_product_attention(
+                query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa
+            )
     if enable_gqa:
         key, value = (part.repeat_interleave(query.shape[-3] // part.shape[-3], -3) for part in (key, value))
     dtype = query.dtype

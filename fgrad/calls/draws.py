@@ -17,6 +17,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fgrad import _torch, random
+from fgrad._torch import devices
 from fgrad.calls import attention, recurrent
 from fgrad.calls.operands import Func, operands, spellings
 from fgrad.errors import users_line
@@ -211,16 +212,17 @@ def _normal(keys: Keys, mean: Any = 0.0, std: Any = 1.0, size: Any = None, **opt
 def _multinomial(
     keys: Keys, input: Tensor, num_samples: int, replacement: bool = False, **options: Any
 ) -> Tensor:
-    weights = input.detach().double().contiguous()
+    weights = input.detach().contiguous()
+    weights = weights.double() if devices.has_float64(input.device) else weights.float()
     totals = weights.cumsum(-1)
     _require(
         (weights >= 0) & weights.isfinite() & (totals[..., -1:] > 0),
         "multinomial needs finite weights that are not negative, and not all zero.",
     )
     if replacement:  # a Gumbel draw for each sample and category would not fit in memory
-        unit = random.open_unit(keys.next(), (*input.shape[:-1], num_samples), input.device)
+        unit = random.by_quantile(lambda u: u, keys.next(), (*input.shape[:-1], num_samples), input.device)
         return _finish(torch.searchsorted(totals, unit * totals[..., -1:]), options)
-    gumbel = -(-random.open_unit(keys.next(), input.shape, input.device).log()).log()
+    gumbel = random.gumbel(keys.next(), input.shape, input.device)
     return _finish((weights.log() + gumbel).topk(num_samples).indices, options)
 
 
@@ -252,22 +254,23 @@ def _fill_log_normal(keys: Keys, tensor: Tensor, mean: float = 1, std: float = 2
     return torch.exp_(_fill_normal(keys, tensor, mean, std))
 
 
+def _fill(keys: Keys, tensor: Tensor, quantile: Callable[[Tensor], Tensor]) -> Tensor:
+    return tensor.copy_(random.by_quantile(quantile, keys.next(), tensor.shape, tensor.device))
+
+
 @_replaces(Tensor.exponential_)
 def _fill_exponential(keys: Keys, tensor: Tensor, lambd: float = 1, **options: Any) -> Tensor:
-    return tensor.copy_(-random.open_unit(keys.next(), tensor.shape, tensor.device).log() / lambd)
+    return _fill(keys, tensor, lambda unit: -unit.log() / lambd)
 
 
 @_replaces(Tensor.cauchy_)
 def _fill_cauchy(keys: Keys, tensor: Tensor, median: float = 0, sigma: float = 1, **options: Any) -> Tensor:
-    angle = math.pi * (random.open_unit(keys.next(), tensor.shape, tensor.device) - 0.5)
-    return tensor.copy_(median + sigma * angle.tan())
+    return _fill(keys, tensor, lambda unit: median + sigma * (math.pi * (unit - 0.5)).tan())
 
 
 @_replaces(Tensor.geometric_)
 def _fill_geometric(keys: Keys, tensor: Tensor, p: float, **options: Any) -> Tensor:
-    return tensor.copy_(
-        (random.open_unit(keys.next(), tensor.shape, tensor.device).log() / math.log1p(-p)).ceil()
-    )
+    return _fill(keys, tensor, lambda unit: (unit.log() / math.log1p(-p)).ceil())
 
 
 @_replaces(Tensor.random_)

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fgrad._torch import devices
 from fgrad.calls.operands import METADATA, Args, Func, Kwargs, getter, map_tensors, spellings, written
 from fgrad.calls.watcher import Outcome, Watcher
 
@@ -19,10 +20,14 @@ _NARROWING = frozenset(spellings("float", "half", "bfloat16"))
 
 
 def as_float64(tensor: Tensor) -> Tensor:
+    """On the CPU if its device has no float64, as the integers beside it then are."""
+    tensor = tensor if devices.has_float64(tensor.device) else tensor.cpu()
     return tensor.to(_WIDER[tensor.dtype]) if tensor.dtype in _WIDER else tensor
 
 
 def _wider(value: Any) -> Any:
+    if isinstance(value, torch.device):
+        return devices.float64_home(value)
     return _WIDER.get(value, value) if isinstance(value, torch.dtype) else value
 
 

@@ -14,6 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fgrad import _torch
+from fgrad._torch import devices
 from fgrad.calls.operands import Func, Kwargs
 
 
@@ -42,6 +43,8 @@ def _layer_norm(
 ) -> Tensor:
     if input.shape[-len(normalized_shape) :] != tuple(normalized_shape):
         raise RuntimeError(f"Cannot normalize shape {tuple(input.shape)} over {tuple(normalized_shape)}.")
+    if input.device.type != "cpu" and devices.autocast_dtype(input):  # there it gives this kernel float32
+        input = input.float()
     values = _standardized(input, range(-len(normalized_shape), 0), eps)[0]
     return _affine(values, weight, bias).to(input.dtype)
 
@@ -73,8 +76,10 @@ def _by_channel(
 
 def weight_norm(v: Tensor, g: Tensor, dim: int = 0) -> Tensor:
     axes = [axis for axis in range(v.ndim) if dim == -1 or axis != dim % v.ndim]
-    squares = (v * v.conj()).real
-    return v * g * (squares.sum(axes, keepdim=True) if axes else squares).rsqrt()
+    wide = v.to(torch.promote_types(v.dtype, torch.float32))  # squares overflow in half precision
+    squares = (wide * wide.conj()).real
+    scaled = wide * g * (squares.sum(axes, keepdim=True) if axes else squares).rsqrt()
+    return scaled.to(torch.promote_types(v.dtype, g.dtype))
 
 
 SPELLED_OUT: dict[Func, Func] = {

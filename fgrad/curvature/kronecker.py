@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from fgrad import random
+from fgrad._torch import devices
 from fgrad.curvature.matrix import Matrix, check_amount
 from fgrad.curvature.solvers import NotPositiveError
 from fgrad.data.gradients import Gradients
@@ -171,8 +172,9 @@ def _eigh(moment: Tensor, rank: int) -> tuple[Tensor, Tensor]:
     """Rising eigenvalues and all eigenvectors of a positive matrix of at most that rank."""
     size, thin = len(moment), rank + 8
     if 2 * thin < size:  # a wide layer that has seen few positions: decompose its range alone
-        probes = random.normal(random.key(0, device=moment.device), (size, thin), torch.float64)
-        whole = torch.linalg.qr(moment.double() @ probes, "complete")[0].to(moment.dtype)
+        wide = devices.widened(moment)
+        probes = random.normal(random.key(0, device=wide.device), (size, thin), torch.float64)
+        whole = torch.linalg.qr(wide @ probes, "complete")[0].to(moment)
         span, rest = whole[:, :thin], whole[:, thin:]
         values, mix = _eigh(span.T @ moment @ span, thin)
         return torch.cat([values.new_zeros(size - thin), values]), torch.cat([rest, span @ mix], 1)
@@ -181,8 +183,8 @@ def _eigh(moment: Tensor, rank: int) -> tuple[Tensor, Tensor]:
         values, vectors = torch.linalg.eigh(moment)
         if vectors.isfinite().all():
             return values, vectors
-    values, vectors = torch.linalg.eigh(moment.double())
-    return values.to(moment.dtype), vectors.to(moment.dtype)
+    values, vectors = torch.linalg.eigh(devices.widened(moment))
+    return values.to(moment), vectors.to(moment)
 
 
 def _is_nonzero(rows: Tensor) -> Tensor:

@@ -34,6 +34,13 @@ def _pause_at_exit() -> None:
     atexit.register(time.sleep, EXIT_PAUSE_SECONDS)
 
 
+def _place_of_sums(config: str) -> str:
+    """From, say, "cpu:gloo,cuda:nccl". NCCL takes only the rank's own GPU; gloo is safest on the CPU."""
+    backends = dict(pair.split(":") for pair in config.split(","))
+    own = [kind for kind, backend in backends.items() if kind != "cpu" and backend != backends.get("cpu")]
+    return own[0] if own else "cpu"
+
+
 class RankError(RuntimeError):
     """Another rank has failed, and every rank knows."""
 
@@ -82,12 +89,9 @@ class Group:
         """It may overwrite `tensor`."""
         if self.size == 1:
             return tensor
+        place = _place_of_sums(dist.get_backend_config(self.handle))
         self._exchange(f"a sum of {tuple(tensor.shape)} in {tensor.dtype}", None)
-        # NCCL takes only the rank's own GPU, and gloo is safest on the CPU.
-        is_nccl = "nccl" in dist.get_backend(self.handle)
-        total = tensor.to(
-            torch.device("cuda", torch.cuda.current_device()) if is_nccl else "cpu"
-        ).contiguous()
+        total = tensor.to(place).contiguous()
         dist.all_reduce(total, group=self.handle)
         return total.to(tensor.device)
 

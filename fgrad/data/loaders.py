@@ -14,6 +14,7 @@ from torch.utils.data import DataLoader, IterableDataset
 from fgrad import tree
 from fgrad.per_example.examples import Examples
 from fgrad.transforms.axes import Axes, chunks
+from fgrad.transforms.generators import Generators
 
 
 def as_examples(batch: Any, in_axes: Axes) -> Examples:
@@ -43,6 +44,7 @@ class OrderedLoader:
         # Without a batch sampler, each item of the dataset is a batch already.
         self._batch_size = None if batches is None else batch_size or batches.batch_size
         self._is_indexed = not is_stream and batches is not None
+        self._idle: list[DataLoader[Any]] = []  # with persistent workers, between passes
 
     @property
     def size(self) -> int | None:
@@ -60,31 +62,48 @@ class OrderedLoader:
         return None if self.size is None else chunks(self.size, self._batch_size)
 
     def read(self, wanted: Sequence[Sequence[int]] | None) -> Iterator[Examples]:
-        given = self._loader
-        collate = given.collate_fn
-        if self._batch_size is not None and collate is not torch_data.default_collate:
-            collate = _CheckedCollate(collate, self._role, self._in_axes)
-        ordered = DataLoader(
-            given.dataset,
-            self._batch_size if wanted is None else 1,
-            batch_sampler=None if wanted is None else [list(chunk) for chunk in wanted],
-            collate_fn=collate,
-            num_workers=given.num_workers,
-            pin_memory=given.pin_memory,
-            timeout=given.timeout,
-            worker_init_fn=given.worker_init_fn,
-            multiprocessing_context=given.multiprocessing_context,
-            prefetch_factor=given.prefetch_factor,
-            generator=torch.Generator(),  # each iteration draws a seed, even with nothing to shuffle
-        )
-        with self._without_draws():
+        # A pass takes the idle workers for itself, since another may start before it ends.
+        ordered = self._idle.pop() if self._idle else self._ordered()
+        if isinstance(ordered.batch_sampler, _Batches):
+            ordered.batch_sampler.chunks = (self.chunks() or []) if wanted is None else wanted
+        # torch draws the loader's seed on the default device, from a generator on the CPU.
+        with self._without_draws(), torch.device("cpu"):
             batches = iter(ordered)
+        can_stay = ordered.persistent_workers
         while True:
             with self._without_draws():
                 batch = next(batches, None)
             if batch is None:
-                return
+                break
+            if ordered.persistent_workers:
+                batch, has_drawn = batch
+                can_stay &= not has_drawn
             yield as_examples(batch, self._in_axes)
+        if can_stay:
+            self._idle[:] = [ordered]
+
+    def _ordered(self) -> DataLoader[Any]:
+        given = self._loader
+        collate, start = given.collate_fn, given.worker_init_fn
+        if self._batch_size is not None and collate is not torch_data.default_collate:
+            collate = _CheckedCollate(collate, self._role, self._in_axes)
+        if given.persistent_workers:
+            collate = _LastingWorker(collate, start)
+            start = collate.start
+        return DataLoader(
+            given.dataset,
+            self._batch_size if self.size is None else 1,
+            batch_sampler=None if self.size is None else _Batches(),
+            collate_fn=collate,
+            num_workers=given.num_workers,
+            pin_memory=given.pin_memory,
+            timeout=given.timeout,
+            worker_init_fn=start,
+            multiprocessing_context=given.multiprocessing_context,
+            prefetch_factor=given.prefetch_factor,
+            persistent_workers=given.persistent_workers,
+            generator=torch.Generator(),  # each iteration draws a seed, even with nothing to shuffle
+        )
 
     def _check_sampling(self, sampler: Any) -> None:
         sampler = self._loader.sampler if sampler is None else sampler
@@ -113,6 +132,33 @@ class OrderedLoader:
                 f"Reading {self._role} drew from torch's global generator, so its examples differ from one "
                 "pass to the next. Turn off random augmentation and shuffling in the dataset and collate_fn."
             )
+
+
+class _Batches:
+    """A batch sampler that can be set anew for each pass."""
+
+    chunks: Sequence[Sequence[int]] = ()
+
+    def __iter__(self) -> Iterator[list[int]]:
+        return map(list, self.chunks)
+
+
+@dataclass
+class _LastingWorker:
+    """Says with each batch whether the worker has drawn. Then only a new one would give that pass again."""
+
+    collate: Callable[[Any], Any]
+    initialize: Callable[[int], None] | None
+
+    def start(self, number: int) -> None:
+        if self.initialize is not None:
+            self.initialize(number)
+        self._state, self._generators = torch.get_rng_state(), Generators()
+
+    def __call__(self, items: Any) -> tuple[Any, bool]:
+        batch = self.collate(items)
+        is_same = torch.equal(self._state, torch.get_rng_state()) and not self._generators.drawn_from()
+        return batch, not is_same
 
 
 @dataclass

@@ -70,7 +70,7 @@ class Space:
 
     def noise(self, count: int) -> Tensor:
         """(count, P): normal values, always the same."""
-        return random.normal(random.key(0, device=self.device), (count, self.size), self.dtype)
+        return random.normal(random.key(0, device="cpu"), (count, self.size), self.dtype, device=self.device)
 
     def spread(self, numbers: Sequence[float]) -> Tensor:
         """(P,): each leaf's number on all its entries."""

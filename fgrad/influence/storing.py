@@ -14,6 +14,7 @@ from fgrad.data.group import Group
 from fgrad.data.training import Loss, Training, numerical
 from fgrad.influence.fitted import Fitted, Member
 from fgrad.influence.methods import METHODS, Inverse, Method
+from fgrad.influence.methods.base import placed
 from fgrad.io.errors import PathLike
 from fgrad.transforms.axes import Axes
 from fgrad.tree.core import Tree
@@ -162,5 +163,5 @@ def _restored(path: PathLike, entry: Mapping[str, Any], training: Training) -> M
         method.damping = given["damping"]
     else:
         method = kind(training, given["options"])
-    method.restore(tree.to(entry["state"], device=training.space.device))
+    method.restore(placed(entry["state"], training.space.device))
     return method

@@ -280,16 +280,19 @@ class Unrolled:
         return self._backward(state, *inputs, group, False)
 
     def _check_finite(self, step: int, state: State, losses: Tensor) -> None:
+        # One look at all of them, since on a GPU each look is a wait.
+        flags = [tensor.isfinite().all().to(losses.device) for tensor in (losses, *floating_leaves(state))]
+        if torch.stack(flags).all():
+            return
         if (place := _first_not_finite(losses)) is not None:
             raise FloatingPointError(
                 f"At step {step}, the loss of training example {int(self.batches[step][place])} is not "
                 "finite. Look for NaN or inf in that example, or lower the learning rate."
             )
-        if not all(tensor.isfinite().all() for tensor in floating_leaves(state)):
-            raise FloatingPointError(
-                f"Step {step} made the parameters or the optimizer's state not finite. Lower the learning "
-                f"rate, or run fgrad.check on that step's examples: {_listed(self.batches[step])}."
-            )
+        raise FloatingPointError(
+            f"Step {step} made the parameters or the optimizer's state not finite. Lower the learning "
+            f"rate, or run fgrad.check on that step's examples: {_listed(self.batches[step])}."
+        )
 
     def _check_same(self, step: int, losses: Tensor) -> None:
         now, before = float(losses.mean()), self._losses[step]

@@ -3,11 +3,15 @@
 import contextlib
 import os
 import stat
+import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
 from fgrad.io.errors import PathLike, naming
+
+# Seconds between attempts to replace a file that is in use.
+PAUSES = tuple(0.01 * 2**n for n in range(9))
 
 
 @contextlib.contextmanager
@@ -36,12 +40,22 @@ def replacing(path: PathLike) -> Iterator[BinaryIO]:
                 yield file
                 file.flush()
                 os.fsync(file.fileno())
-            os.replace(temporary, target)
+            _replace(temporary, target)
         except BaseException:
             with contextlib.suppress(OSError):
                 temporary.unlink()
             raise
     sync_folder(target.parent)
+
+
+def _replace(new: Path, target: Path) -> None:
+    """Windows refuses while anybody has the target open, which a reader does only briefly."""
+    for pause in PAUSES:
+        try:
+            return os.replace(new, target)
+        except PermissionError:
+            time.sleep(pause)
+    os.replace(new, target)
 
 
 def sync_folder(folder: PathLike) -> None:

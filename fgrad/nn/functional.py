@@ -38,6 +38,7 @@ def make_functional(
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"make_functional takes a torch.nn.Module, but got {describe(model)}.")
+    _check_not_offloaded(model)
     inventory = Inventory(model)
     entries = inventory.entries
     if trainable is None:
@@ -52,6 +53,19 @@ def make_functional(
         assert tensor is not None
         (params if name in chosen else frozen)[name] = tensor.detach().clone() if copy else tensor.detach()
     return Apply(converted, Options(), Loader(model, converted, chosen, copy)), params, frozen
+
+
+def _check_not_offloaded(model: nn.Module) -> None:
+    """accelerate leaves tensors without values in such a model, and its hooks load their own in forward."""
+    for path, module in model.named_modules():
+        hook = vars(module).get("_hf_hook")
+        if any(getattr(part, "offload", False) for part in getattr(hook, "hooks", [hook])):
+            place = f'the submodule "{path}"' if path else "this model"
+            raise ValueError(
+                f"accelerate has offloaded the weights of {place}, and would load them in place of the "
+                'state. Load the model whole: without cpu_offload or disk_offload, and with no "cpu" or '
+                '"disk" beside a GPU in its device_map.'
+            )
 
 
 class Apply(Shown):

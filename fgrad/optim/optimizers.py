@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from fgrad._torch import devices
 from fgrad.optim.leaves import Leaves, cast, wide_dtype
 from fgrad.optim.scalars import Scalar, check, fitted, precise, zero_count
 from fgrad.optim.schedules import Schedule
@@ -168,7 +169,7 @@ def _adam_rule(name: str, b1: Scalar, b2: Scalar, eps: Scalar, eps_root: Scalar)
     has_eps_root = isinstance(eps_root, Tensor) or eps_root != 0
 
     def factors(rate: Scalar, count: Tensor) -> tuple[Scalar, ...]:
-        first, second, t = precise(b1, count), precise(b2, count), count.double()
+        first, second, t = precise(b1, count), precise(b2, count), devices.widened(count)
         # The bias corrections move into these scalars, which saves two operations on each tensor.
         correction = 1 - second**t
         root = correction.sqrt()

@@ -8,6 +8,7 @@ from typing import Any, Literal, TypeAlias
 import torch
 from torch import Tensor
 
+from fgrad._torch import devices
 from fgrad.tree.core import describe
 
 Scalar: TypeAlias = float | Tensor
@@ -41,7 +42,9 @@ def check(owner: str, bounds: Bounds, **values: Any) -> None:
 
 def precise(value: Scalar, count: Tensor) -> Scalar:
     """In float64, beside the step count. In float32, `1 - 0.999 ** count` keeps only four digits."""
-    return value.to(count.device).double() if isinstance(value, Tensor) else float(value)
+    return (
+        value.to(devices.float64_home(count.device)).double() if isinstance(value, Tensor) else float(value)
+    )
 
 
 def fitted(value: Scalar, tensor: Tensor) -> Scalar:
@@ -50,6 +53,5 @@ def fitted(value: Scalar, tensor: Tensor) -> Scalar:
 
 
 def zero_count(tensors: list[Tensor]) -> Tensor:
-    # Apple's GPUs have no float64.
-    device = next((tensor.device for tensor in tensors if not tensor.is_mps), "cpu")
+    device = devices.float64_home(tensors[0].device) if tensors else "cpu"
     return torch.zeros((), dtype=torch.int64, device=device)

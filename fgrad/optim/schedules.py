@@ -7,6 +7,7 @@ from typing import TypeAlias
 import torch
 from torch import Tensor
 
+from fgrad._torch import devices
 from fgrad.optim.scalars import Scalar, check
 from fgrad.tree.core import describe
 
@@ -160,7 +161,12 @@ def _curve(formula: Callable[..., Tensor], *settings: Scalar) -> Curve:
     """`formula(t, *settings)` with every argument a float64 tensor."""
 
     def schedule(count: Scalar) -> Tensor:
-        t = torch.as_tensor(count, dtype=torch.float64)
+        if isinstance(count, Tensor):
+            t = devices.widened(count)
+        else:
+            t = torch.tensor(
+                count, dtype=torch.float64, device=devices.float64_home(torch.get_default_device())
+            )
         return formula(t, *(_beside(t, setting) for setting in settings))
 
     return schedule

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from fgrad import _torch
+from fgrad._torch import devices
 from fgrad.per_example import memory
 from fgrad.per_example.blocks import Blocks
 from fgrad.per_example.engine import Block
@@ -281,7 +282,8 @@ class ExampleGrads(Shown):
     def _weighted_sum(self, weigh: Callable[[slice, Block], Tensor]) -> Tree:
         totals: list[Tensor] = []
         for examples, block in self._blocks:
-            weights = weigh(examples, block).to(block.loss.device)  # once, since a copy to a GPU waits
+            # Moved once, since a copy to a GPU waits.
+            weights = devices.delivered(weigh(examples, block), block.loss.device)
             sums = [leaf.weighted_sum(weights) for leaf in block.leaves]
             totals = [total + new for total, new in zip(totals, sums, strict=True)] if totals else sums
         outlines = self._blocks.outlines
@@ -363,5 +365,6 @@ def _as_vector(numbers: Sequence[Any]) -> Tensor:
     if first is None:
         return torch.tensor(numbers, dtype=torch.float64, device="cpu")
     # `torch.tensor` would cut their derivatives off.
-    constant = functools.partial(torch.tensor, dtype=torch.float64, device=first.device)
+    dtype = torch.float64 if devices.has_float64(first.device) else torch.float32
+    constant = functools.partial(torch.tensor, dtype=dtype, device=first.device)
     return torch.stack([number if isinstance(number, Tensor) else constant(number) for number in numbers])

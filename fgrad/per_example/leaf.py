@@ -14,6 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fgrad import _torch
+from fgrad._torch import devices
 from fgrad.per_example.memory import pieces
 from fgrad.per_example.pages import allocate, allocate_zeros
 from fgrad.per_example.terms import Common, Dense, Rows, Term, is_plain, square, square_sum
@@ -231,7 +232,7 @@ class LeafGrads:
 
     def _exact_square_norms(self) -> Tensor:
         """For where the values cannot be looked at, as under vmap: float64 has the digits to spare."""
-        if self.outline.wide_dtype != torch.float32:
+        if self.outline.wide_dtype != torch.float32 or not devices.has_float64(self.outline.device):
             return self._built_square_norms()
         return self.double()._square_norms()[0].clamp(min=0).float()
 

@@ -10,12 +10,12 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from fgrad import tree
 from fgrad.data import fingerprint
 from fgrad.data.training import Batch, Training
 from fgrad.influence.fitted import Member
 from fgrad.influence.indexing.store import Part
 from fgrad.influence.methods import Inverse
+from fgrad.influence.methods.base import placed
 from fgrad.influence.storing import settings
 
 # A function cannot be hashed, so a loss is known by the rows of these examples, each computed alone.
@@ -85,7 +85,7 @@ def restored(members: Sequence[Member], stored: Mapping[str, Any]) -> list[Membe
     found = []
     for member, entry in zip(members, stored["members"], strict=True):
         if isinstance(method := member.method, Inverse):
-            state = tree.to(entry["state"], device=method.space.device)
+            state = placed(entry["state"], method.space.device)
             method = method.restored(state, entry["settings"]["damping"])
         found.append(member._replace(method=method))
     return found

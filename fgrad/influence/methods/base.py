@@ -10,6 +10,8 @@ from typing import Any, ClassVar, Self
 import torch
 from torch import Tensor
 
+from fgrad import tree
+from fgrad._torch import devices
 from fgrad.curvature.operators import Curvature, SumOfSquares
 from fgrad.curvature.solvers import NotPositiveError
 from fgrad.data.gradients import Gradients
@@ -190,7 +192,7 @@ class Inverse(Method):
 def cholesky(matrix: Tensor, shift: float) -> Tensor:
     """Of `matrix + shift * I`, in float64. It may overwrite `matrix`."""
     noise = torch.finfo(matrix.dtype).eps * float(matrix.diagonal().abs().max())
-    matrix = matrix.double()
+    matrix = devices.widened(matrix)
     matrix.diagonal().add_(shift)
     factor: Tensor
     factor, failure = torch.linalg.cholesky_ex(matrix)
@@ -200,6 +202,18 @@ def cholesky(matrix: Tensor, shift: float) -> Tensor:
     return factor
 
 
+def placed(state: State, device: torch.device) -> State:
+    """A stored state on the device. A factor stays where there is float64."""
+
+    def place(leaf: Any) -> Any:
+        if not isinstance(leaf, Tensor):
+            return leaf
+        return leaf.to(devices.float64_home(device) if leaf.dtype == torch.float64 else device)
+
+    moved: State = tree.map(place, state)
+    return moved
+
+
 def in_pieces(embed: Embed) -> Embed:
     """For an embedding that builds whole gradients."""
     return lambda batch: torch.cat([embed(part) for part in batch.split(2**24 // max(batch.space.size, 1))])
@@ -207,12 +221,12 @@ def in_pieces(embed: Embed) -> Embed:
 
 def half_solved(factor: Tensor, rows: Tensor) -> Tensor:
     """(Q, n) -> (Q, n): times the inverse of the factor alone."""
-    half: Tensor = torch.linalg.solve_triangular(factor, rows.T.double(), upper=False)
-    return half.T.to(rows.dtype)
+    half: Tensor = torch.linalg.solve_triangular(factor, devices.widened(rows.T), upper=False)
+    return half.T.to(rows)
 
 
 def solved(factor: Tensor, rows: Tensor) -> Tensor:
     """(Q, n) -> (Q, n). `cholesky_solve` would copy the factor."""
-    half = torch.linalg.solve_triangular(factor, rows.T.double(), upper=False)
+    half = torch.linalg.solve_triangular(factor, devices.widened(rows.T), upper=False)
     found: Tensor = torch.linalg.solve_triangular(factor.T, half, upper=True)
-    return found.T.to(rows.dtype)
+    return found.T.to(rows)

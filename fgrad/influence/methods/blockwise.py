@@ -10,6 +10,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
+from fgrad._torch import devices
 from fgrad.curvature.kronecker import Basis, Kronecker, needed_bytes
 from fgrad.curvature.matrix import check_amount
 from fgrad.data.gradients import Gradients
@@ -119,10 +120,8 @@ def _low_rank(inverse: Tensor, tolerance: float) -> list[Tensor] | None:
     most = inverse.numel() // (2 * sum(inverse.shape))
     if not (tolerance and most) or inverse.numel() > _MAX_COMPRESSED:
         return None
-    left, values, right = torch.linalg.svd(inverse.double(), full_matrices=False)
-    sides = [
-        side[: min(most, _MAX_RANK)].to(inverse.dtype).contiguous() for side in ((left * values).T, right)
-    ]
+    left, values, right = torch.linalg.svd(devices.widened(inverse), full_matrices=False)
+    sides = [side[: min(most, _MAX_RANK)].to(inverse).contiguous() for side in ((left * values).T, right)]
 
     def suffices(rank: int) -> bool:
         return bool((sides[0][:rank].T @ sides[1][:rank]).div_(inverse).sub_(1).abs_().max() <= tolerance)

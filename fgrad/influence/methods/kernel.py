@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from fgrad._torch import devices
 from fgrad.data.gradients import Gradients
 from fgrad.data.group import Group
 from fgrad.data.space import Picks
@@ -19,7 +20,9 @@ _ROWS_AT_ONCE = 1024
 
 def whitened(gradients: Gradients, shifts: Sequence[float]) -> Gradients:
     """Times `D^(-1/2)`, where D is a multiple of the identity on each leaf."""
-    ones = torch.ones(gradients.size, dtype=torch.float64, device=gradients.space.device)
+    ones = torch.ones(
+        gradients.size, dtype=torch.float64, device=devices.float64_home(gradients.space.device)
+    )
     pairs = zip(gradients.leaves, shifts, strict=True)
     return gradients.with_leaves([leaf.scaled(ones * shift**-0.5) for leaf, shift in pairs])
 
@@ -31,6 +34,11 @@ class Kernel:
         self._shifts, self._size = shifts, size
         self.rows = whitened(rows, shifts)
         self._is_double = float(self.rows.square_norms.sum()) / size > 2e4
+        if self._is_double and not devices.has_float64(rows.space.device):
+            raise ValueError(
+                f"At so small a damping this method needs gradients in float64, which {rows.space.device} "
+                'lacks. Raise damping, use method="ekfac" or "cg", or move the parameters to the CPU.'
+            )
         if self._is_double:
             self.rows = self.enter(rows)
 
@@ -41,11 +49,12 @@ class Kernel:
 
     def factor(self, group: Group) -> Tensor:
         count = self.rows.size
-        kernel = torch.zeros(count, count, dtype=torch.float64, device=self.rows.space.device)
+        home = devices.float64_home(self.rows.space.device)
+        kernel = torch.zeros(count, count, dtype=torch.float64, device=home)
         # The lower triangle is all that is read.
         for start in range(0, count, _ROWS_AT_ONCE)[group.rank :: group.size]:
             stop = min(start + _ROWS_AT_ONCE, count)
-            kernel[start:stop, :stop] = self.rows[start:stop].cross(self.rows[0:stop])
+            kernel[start:stop, :stop] = self.rows[start:stop].cross(self.rows[0:stop]).to(home)
         return cholesky(group.sum(kernel), self._size)
 
     def probe(self, factor: Tensor, queries: Gradients) -> Probe:
@@ -54,9 +63,15 @@ class Kernel:
 
     def self_products(self, factor: Tensor, batch: Gradients) -> Tensor:
         entered = self.enter(batch)
-        half = torch.linalg.solve_triangular(factor, entered.cross(self.rows).T.double(), upper=False)
-        products: Tensor = entered.square_norms - half.square().sum(0)
-        return products.to(batch.space.dtype)
+        half = self._half_solved(factor, entered)
+        products = devices.widened(entered.square_norms) - half.square().sum(0)
+        return products.to(batch.space.device, batch.space.dtype)
+
+    def _half_solved(self, factor: Tensor, entered: Gradients) -> Tensor:
+        """(M, B), in float64."""
+        products = devices.widened(entered.cross(self.rows).T)
+        half: Tensor = torch.linalg.solve_triangular(factor, products, upper=False)
+        return half
 
     def embedding(self, factor: Tensor, project: Project) -> Embed:
         """`W = I - Uᵀ (L + √N I)⁻ᵀ L⁻¹ U` has `WᵀW = I - Uᵀ (L Lᵀ)⁻¹ U`, which is Woodbury's inverse."""
@@ -66,9 +81,9 @@ class Kernel:
 
         def embed(batch: Gradients) -> Tensor:
             entered = self.enter(batch)
-            half = torch.linalg.solve_triangular(factor, entered.cross(self.rows).T.double(), upper=False)
+            half = self._half_solved(factor, entered)
             mix: Tensor = torch.linalg.solve_triangular(shifted.T, half, upper=True)
-            return (project(entered) - mix.T.to(rows.dtype) @ rows).to(batch.space.dtype)
+            return (project(entered) - mix.T.to(rows) @ rows).to(batch.space.dtype)
 
         return embed
 
