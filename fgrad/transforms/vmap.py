@@ -128,8 +128,9 @@ def _in_loop(f: Callable[..., Any], batch: Batch, indices: Indices) -> Tree:
 
 
 def _alone(f: Callable[..., Any], batch: Batch, index: int) -> Tree:
+    # Copies, since `as_strided` counts from the start of the storage.
     tensors = [
-        t if axis is None else t.select(axis, index)
+        t if axis is None else t.select(axis, index).clone()
         for t, axis in zip(batch.tensors, batch.axes, strict=True)
     ]
 

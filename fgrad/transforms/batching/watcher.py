@@ -185,6 +185,9 @@ class MapWatcher(Watcher):
     def note_unlinked(self, *tensors: Tensor) -> None:
         self._unlinked.update({_torch.storage_key(tensor): tensor for tensor in tensors})
 
+    def is_unlinked(self, tensor: Tensor) -> bool:
+        return _torch.storage_key(tensor) in self._unlinked
+
     # New tensors stay shared, so that masks and other constants are made once, until one is written to.
 
     def note_new(self, func: Func, result: Tensor, tensors: Sequence[Tensor]) -> Tensor:
