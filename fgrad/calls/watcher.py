@@ -185,6 +185,8 @@ class Watcher(TorchFunctionMode):
         elif func is torch.autograd.grad and kwargs.get("create_graph"):
             if self.used_fused_kernel and SMOOTH not in self.plan:
                 self.restart(SMOOTH)
+        elif func is _torch.custom_function_call:  # also where `apply` was bound before it was routed
+            self.has_backward_code = True
         elif func in CHANGES_AUTOGRAD_STATE:
             self.has_backward_code |= func is Tensor.register_hook
             self.before_autograd_change(func, args)

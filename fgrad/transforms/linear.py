@@ -161,15 +161,28 @@ def transpose(
     vectors: Sequence[Tensor],
 ) -> list[Tensor]:
     """Apply the transpose of a linear function of tensors like `zeros`. None stands for zero."""
-    output, _, pull = pull_back(lambda given: (list(linear(given)), None), zeros, [])
+    output, _, pull = pull_back(lambda given: (list(linear(given)), None), _off_zero(zeros), [])
     return pull([vector for vector, result in zip(vectors, output, strict=True) if result is not None])
 
 
 def linearized(function: Flat, marked: Sequence[Tensor], others: Sequence[Tensor]) -> tuple[Tree, Tree, Pull]:
     """The pullback is linear, so its own pullback pushes tangents forward."""
     output, aux, pull = pull_back(function, marked, others)
-    zeros = [torch.zeros_like(tensor) for tensor in floating_leaves(output)]
-    return output, aux, pull_back(lambda cotangents: (pull(cotangents), None), zeros, [])[2]
+    point = _off_zero(floating_leaves(output))
+    return output, aux, pull_back(lambda cotangents: (pull(cotangents), None), point, [])[2]
+
+
+def _off_zero(like: Sequence[Tensor]) -> list[Tensor]:
+    """Where to differentiate a linear function. At zero, one that takes a sign, a logarithm or a norm fails.
+
+    The entries all differ, so that none cancel, and are small, so that a clip of gradients leaves them alone.
+    """
+    point, start = [], 1
+    for tensor in like:
+        places = torch.arange(start, start + tensor.numel(), dtype=torch.float32, device=tensor.device)
+        point.append(((places.sin() + 2) / 4096).to(tensor.dtype).view(tensor.shape))
+        start += tensor.numel()
+    return point
 
 
 def push_forward(
