@@ -8,7 +8,9 @@ from fgrad.transforms.batching import (  # noqa: F401
     memory,
     precision,
     recurrent,
+    scalars,
     sparse,
+    storage,
     values,
 )
 from fgrad.transforms.batching.watcher import MapWatcher

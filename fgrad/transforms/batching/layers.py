@@ -140,11 +140,6 @@ def _new(watcher: MapWatcher, tensor: Tensor, *sizes: Any, **kwargs: Any) -> Any
     return tensor.new_empty(sizes)
 
 
-@registers(HANDLERS, Tensor.resize_as_)
-def _resize_as(watcher: MapWatcher, tensor: Tensor, the_template: Tensor, **kwargs: Any) -> Tensor:
-    return tensor.resize_(the_template.shape, **kwargs)
-
-
 @registers(REWRITES, F.one_hot)
 def _one_hot(watcher: MapWatcher, input: Tensor, num_classes: int = -1) -> Any:
     if input.dtype != torch.int64 or not input.numel():
