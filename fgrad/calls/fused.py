@@ -8,7 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fgrad.calls import attention, normalization, recurrent
+from fgrad._torch.operators import aten_spellings
+from fgrad.calls import attention, cumulative, normalization, recurrent
 from fgrad.calls.operands import Func, spellings
 
 
@@ -49,6 +50,7 @@ FUSED: dict[Func, Func] = {
     F.multi_head_attention_forward: attention.body_of(F.multi_head_attention_forward),
     F.hardsigmoid: _hardsigmoid,
     F.glu: _glu,
+    **dict.fromkeys([*spellings("logcumsumexp"), *aten_spellings("logcumsumexp")], cumulative.logcumsumexp),
     **recurrent.LAYERS,
     **recurrent.CELLS,
     **normalization.SPELLED_OUT,

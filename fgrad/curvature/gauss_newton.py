@@ -6,20 +6,26 @@ import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from fgrad import random
+from fgrad.calls.watcher import running
 from fgrad.curvature import roots
 from fgrad.curvature.losses import CurvatureError
 from fgrad.curvature.operators import Columns, SumOfSquares
 from fgrad.curvature.outputs import Cut, Cutting
 from fgrad.curvature.penalty import Penalty
-from fgrad.curvature.products import hessian_of
+from fgrad.curvature.products import first_that_works, hessian_of
 from fgrad.curvature.solvers import Multiply
 from fgrad.curvature.survey import not_smooth, survey
 from fgrad.data.gradients import Gradients
 from fgrad.data.training import Batch, Training
+from fgrad.errors import summary, warn
+from fgrad.per_example.leaf import add_up
+from fgrad.transforms.batching import MapWatcher
 from fgrad.tree.core import Tree
+from fgrad.tree.display import counted
 
 
 class GaussNewton(SumOfSquares):
@@ -28,6 +34,7 @@ class GaussNewton(SumOfSquares):
     def __init__(self, training: Training) -> None:
         super().__init__(training)
         self._cutting = Cutting(training.loss)
+        self._needs_check = self._is_verified = self._needs_columns = False
 
     @functools.cached_property
     def _width(self) -> int:
@@ -51,7 +58,60 @@ class GaussNewton(SumOfSquares):
 
     def _of_batch(self, batch: Batch) -> Multiply:
         self._check_loss()
-        return hessian_of(self._quadratic, self._training, batch)
+        if self._needs_columns:
+            return self._by_columns(batch)
+
+        def instead(error: Exception) -> Multiply:
+            self._training.of_loss(batch)  # a gradient that fails too is the better error
+            if not self._needs_columns:
+                warn(
+                    f"Gauss-Newton products take {counted(self._width, 'gradient')} of each example, which "
+                    f"is right but slow, because second derivatives fail ({summary(error)})"
+                )
+            self._needs_columns = True
+            return self._by_columns(batch)
+
+        return first_that_works(lambda: self._by_second_derivatives(batch), instead)
+
+    def _by_second_derivatives(self, batch: Batch) -> Multiply:
+        product = hessian_of(self._quadratic, self._training, batch)
+
+        def multiply(vectors: Tensor) -> Tensor:
+            products = product(vectors)
+            if self._needs_check and not self._is_verified:
+                self._verify(batch)
+            return products
+
+        return multiply
+
+    def _by_columns(self, batch: Batch) -> Multiply:
+        """From first derivatives alone."""
+
+        def multiply(vectors: Tensor) -> Tensor:
+            columns = self._columns_of(batch, None, 0, False)
+            total = add_up(u.weighted_sums(u.dot(vectors).T) for u in columns)
+            return total + batch.examples.size * self._penalty.multiply(vectors)
+
+        return multiply
+
+    def _verify(self, batch: Batch) -> None:
+        """A product differentiates each backward at a zero cotangent, where a custom one may have a kink."""
+        training, vector = self._training, self._space.noise(1)
+        key = random.key(0, device=self._space.device)
+
+        def of_cut(cut: Cut, index: Tensor | None = None) -> Tensor:
+            return roots.sample(cut.roots(), key)
+
+        def quadratic(params: Tree, *args: Any) -> Tensor:
+            entry = self._surrogate(of_cut, params, key, *args)
+            return (entry - entry.detach()).square() / 2
+
+        column = training.of_surrogate(functools.partial(self._surrogate, of_cut), batch)
+        want = column.weighted_sums(column.dot(vector).T)
+        tolerance = 0.25 if training.is_low_precision else torch.finfo(want.dtype).eps ** (1 / 3)
+        if not (hessian_of(quadratic, training, batch)(vector) - want).norm() <= tolerance * want.norm():
+            raise RuntimeError("a custom backward or a hook is not linear in the gradient near zero")
+        self._is_verified = True
 
     def _columns_of(
         self, batch: Batch, columns: Columns, seed: int, keeps_factors: bool
@@ -82,9 +142,13 @@ class GaussNewton(SumOfSquares):
         return self._cutting(params, batch, lambda cut: cut.rest)
 
     def _quadratic(self, params: Tree, *batch: Any) -> Tensor:
-        return self._cutting(
+        value = self._cutting(
             params, batch, lambda cut: cut.rest if cut.is_empty else cut.rest + roots.quadratic(cut.roots())
         )
+        # Outside vmap, nothing sees a Function whose `apply` was bound beforehand.
+        watcher = running.watchers[-1]
+        self._needs_check |= watcher.has_backward_code or not isinstance(watcher, MapWatcher)
+        return value
 
 
 def _column(number: int, cut: Cut, index: Tensor) -> Tensor:

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from fgrad import _torch, random
+from fgrad.calls.watcher import running
 from fgrad.curvature.solvers import Multiply
 from fgrad.data.space import Space
 from fgrad.data.training import Batch, Training
@@ -17,6 +18,7 @@ from fgrad.per_example.leaf import add_up
 from fgrad.per_example.memory import pieces
 from fgrad.per_example.values import per_example_values
 from fgrad.transforms import axes
+from fgrad.transforms.batching.watcher import MapWatcher, Unsupported
 from fgrad.transforms.linear import Pull, pull_back
 from fgrad.transforms.reverse import differentiate
 from fgrad.transforms.vmap import map_over
@@ -51,8 +53,41 @@ class Activations(TorchFunctionMode):
         return torch.split(vectors, max(_WORKING_BYTES // max(self._bytes, 1), 1))
 
 
+def first_that_works(make: Callable[[], Multiply], make_other: Callable[[Exception], Multiply]) -> Multiply:
+    """The product from `make`, until making or using it fails. A backward can fail long after its forward."""
+    current: Multiply | None = None
+    has_failed = False
+
+    def multiply(vectors: Tensor) -> Tensor:
+        nonlocal current, has_failed
+        try:
+            current = current or make()
+            return current(vectors)
+        except (RuntimeError, FloatingPointError) as error:
+            if has_failed or isinstance(error, torch.OutOfMemoryError) or "allocate memory" in str(error):
+                raise
+            failure = error.with_traceback(None)  # its frames hold the graph
+        current = None
+        current, has_failed = make_other(failure), True
+        return current(vectors)
+
+    return multiply
+
+
 def hessian_of(function: Callable[..., Tensor], training: Training, batch: Batch) -> Multiply:
-    """Of the sum over the batch. The graph is built once."""
+    """Of the sum over the batch. The graph is built once: under vmap, or else by the plain loop."""
+
+    def alone(*args: Any) -> Tensor:
+        if isinstance(watcher := running.watchers[-1], MapWatcher):
+            watcher.abandon(Unsupported("its second derivatives fail under vmap"))
+        return function(*args)
+
+    return first_that_works(
+        lambda: _hessian_of(function, training, batch), lambda _: _hessian_of(alone, training, batch)
+    )
+
+
+def _hessian_of(function: Callable[..., Tensor], training: Training, batch: Batch) -> Multiply:
     activations = Activations(function, training, batch)
 
     def total(leaves: list[Tensor]) -> tuple[Tensor, None]:

@@ -43,7 +43,7 @@ SECOND = {
     "hessian": lambda f, w, x: fgrad.hessian(f)(w, x),
     "hvp": lambda f, w, x: fgrad.hvp(lambda w: f(w, x), (w,), (w,)),
     "grad of norms": lambda f, w, x: fgrad.grad(lambda w: fgrad.per_example_grad(f)(w, x).norm().sum())(w),
-    "ggn": lambda f, w, x: fgrad.curvature.ggn(f, w, x)(w),
+    "curvature": lambda f, w, x: fgrad.curvature.hessian(f, w, x)(w),
 }
 
 
