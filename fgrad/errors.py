@@ -2,15 +2,21 @@
 
 from __future__ import annotations
 
+import contextlib
+import dis
 import os
 import sys
 import traceback
 import warnings
-from collections.abc import Iterable
-from types import FrameType
+from collections.abc import Callable, Iterable, Iterator
+from types import CodeType, FrameType
+from typing import Any, TypeVar
 
 import torch
 
+F = TypeVar("F", bound=Callable[..., Any])
+
+_RELAYS: set[CodeType] = set()
 _LIBRARIES = tuple(os.path.dirname(path) + os.sep for path in (__file__, torch.__file__))
 
 
@@ -63,3 +69,45 @@ def is_users(frame: FrameType) -> bool:
 def summary(error: BaseException) -> str:
     first_line = str(error).partition("\n")[0]
     return f"{type(error).__name__}: {first_line[:200]}"
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    # The CPU's allocator raises a plain RuntimeError.
+    is_cpus = isinstance(error, RuntimeError) and "DefaultCPUAllocator" in str(error)
+    return is_cpus or isinstance(error, (MemoryError, torch.OutOfMemoryError))
+
+
+def is_own_bug(error: BaseException) -> bool:
+    """Whether fgrad's code failed without meaning to. A `RuntimeError` is how torch refuses an operation."""
+    if isinstance(error, RuntimeError):
+        return False
+    place, entry = None, error.__traceback__
+    while entry is not None:
+        if not entry.tb_frame.f_code.co_filename.startswith(_LIBRARIES[1]):
+            place = entry
+        entry = entry.tb_next
+    if place is None or not place.tb_frame.f_code.co_filename.startswith(_LIBRARIES[0]):
+        return False
+    code = place.tb_frame.f_code
+    is_raised = dis.opname[code.co_code[place.tb_lasti]] == "RAISE_VARARGS"
+    return (
+        isinstance(error, AssertionError)
+        if is_raised
+        else not (code in _RELAYS or code.co_name == "__torch_function__")
+    )
+
+
+def relays(function: F) -> F:
+    """Marks a function that makes the user's own call, whose errors are therefore not fgrad's."""
+    _RELAYS.add(function.__code__)
+    return function
+
+
+@contextlib.contextmanager
+def tolerating() -> Iterator[None]:
+    """For an attempt that may fail on the user's code. Running out of memory and fgrad's bugs get through."""
+    try:
+        yield
+    except Exception as error:
+        if is_out_of_memory(error) or is_own_bug(error):
+            raise

@@ -11,10 +11,11 @@ from collections.abc import Callable, Iterator
 from typing import Any, ParamSpec, TypeVar
 
 import torch
-import torch.utils.checkpoint
 from torch import Tensor, nn
 from torch._C import _functorch as functorch
 from torch._compile import _disable_dynamo
+from torch._functorch import eager_transforms
+from torch.autograd import forward_ad
 
 from fgrad.interrupts import Shield
 
@@ -44,6 +45,14 @@ def raw(tensor: Tensor) -> Tensor:
     return tensor
 
 
+def outside_derivatives(tensor: Tensor) -> Tensor | None:
+    """The plain values of a tensor under some level, unless it is mapped."""
+    if current_level() is None or any(functorch.is_batchedtensor(layer) for layer in layers(tensor)):
+        return None
+    with functions_unwatched(), Suspension(1):
+        return raw(tensor).detach().requires_grad_(tensor.requires_grad)
+
+
 def is_readable(tensor: Tensor) -> bool:
     """Whether Python can branch on the tensor's values at no risk."""
     if is_tracing() or any(functorch.is_batchedtensor(layer) for layer in layers(tensor)):
@@ -52,17 +61,54 @@ def is_readable(tensor: Tensor) -> bool:
 
 
 def has_grad_level() -> bool:
-    return any(
-        level.key() == functorch.TransformType.Grad for level in functorch.get_interpreter_stack() or ()
-    )
+    return _has_level(functorch.TransformType.Grad)
+
+
+def _has_level(kind: Any) -> bool:
+    return any(level.key() == kind for level in functorch.get_interpreter_stack() or ())
+
+
+class _DualLevel:
+    """torch has one for the process, and closing it erases all tangents. So the last thread to leave does."""
+
+    def __init__(self) -> None:
+        self.lock, self.is_ours = threading.Lock(), False
+        self.threads: list[int] = []
+
+    def __enter__(self) -> None:
+        with self.lock:
+            if forward_ad._current_level < 0:
+                self.is_ours = True
+                forward_ad.enter_dual_level()
+            self.threads.append(threading.get_ident())
+            eager_transforms.JVP_NESTING += 1  # or `torch.func.jvp` would open a second one
+
+    def __exit__(self, *error: object) -> None:
+        with self.lock:
+            eager_transforms.JVP_NESTING -= 1
+            self.threads.remove(threading.get_ident())
+            if self.is_ours and not self.threads:
+                forward_ad.exit_dual_level()
+                self.is_ours = False
+
+
+dual_level = _DualLevel()
 
 
 def forward_mode_is_active() -> bool:
-    return bool(torch.autograd.forward_ad._current_level >= 0)
+    """In this thread. A level that was opened through torch counts for all."""
+    if forward_ad._current_level < 0:
+        return False
+    with dual_level.lock:
+        if threading.get_ident() in dual_level.threads:
+            return True
+        if not dual_level.is_ours:
+            return bool(forward_ad._current_level >= 0)
+    return _has_level(functorch.TransformType.Jvp)
 
 
 def forward_mode(enabled: bool) -> contextlib.AbstractContextManager[None]:
-    return torch.autograd.forward_ad._set_fwd_grad_enabled(enabled)
+    return forward_ad._set_fwd_grad_enabled(enabled)
 
 
 class VmapLevel:
@@ -446,53 +492,6 @@ def _call_uncompiled(function: Callable[..., Any], args: Any, kwargs: Any) -> An
         return function(*args, **kwargs)
 
 
-# ---------------------------------------------------------------- calls that no mode can see
-
-
-class Interception:
-    """Routes `autograd.Function.apply`, checkpoints and `torch.cond` to fgrad while any thread is inside.
-
-    torch offers no hook for them. Each handler gets the original as its first argument, and must call
-    it unchanged for threads that are not running fgrad.
-    """
-
-    def __init__(
-        self, on_function: Callable[..., Any], on_checkpoint: Callable[..., Any], on_cond: Callable[..., Any]
-    ) -> None:
-        self._lock = threading.Lock()
-        self._users = 0
-        apply = vars(torch.autograd.Function)["apply"]
-        name = "_checkpoint_without_reentrant_generator"
-        name = f"{name}_impl" if hasattr(torch.utils.checkpoint, f"{name}_impl") else name
-        checkpoint = getattr(torch.utils.checkpoint, name)
-
-        def routed_apply(function: type, /, *args: Any, **kwargs: Any) -> Any:
-            return on_function(apply.__get__(None, function), function, *args, **kwargs)
-
-        self._patches = [
-            (torch.autograd.Function, "apply", apply, classmethod(routed_apply)),
-            (torch.utils.checkpoint, name, checkpoint, functools.partial(on_checkpoint, checkpoint)),
-            (torch, "cond", torch.cond, functools.partial(on_cond, torch.cond)),
-        ]
-
-    def __enter__(self) -> None:
-        with self._lock:
-            self._users += 1
-            if self._users == 1:
-                # torch's own loop over one operation is right, and no user can act on its warning.
-                _C._functorch._set_vmap_fallback_warning_enabled(False)
-                for owner, name, _, routed in self._patches:
-                    setattr(owner, name, routed)
-
-    def __exit__(self, *error: object) -> None:
-        with self._lock:
-            self._users -= 1
-            if self._users == 0:
-                _C._functorch._set_vmap_fallback_warning_enabled(True)
-                for owner, name, original, _ in self._patches:
-                    setattr(owner, name, original)
-
-
 # ---------------------------------------------------------------- state dicts
 
 EXTRA_STATE = "_extra_state"
@@ -517,21 +516,3 @@ def vacant_buffers(module: nn.Module) -> list[str]:
 ParameterMeta: Any = type(nn.Parameter)
 # Attributes that libraries put on tensors, some on every parameter, and that no forward reads.
 BOOKKEEPING = ("_is_param", "_is_hf_initialized", "_dynamo_", "fgrad_")
-
-
-# ---------------------------------------------------------------- custom Functions
-
-
-def function_of(node: object) -> Any:
-    """The `autograd.Function` that made a node of the graph, if one did."""
-    return getattr(node, "_forward_cls", None)
-
-
-_ONCE = torch.autograd.function.once_differentiable(len).__code__
-
-
-def is_once_differentiable(function: Any) -> bool:
-    backward = function.backward
-    while backward is not None and getattr(backward, "__code__", None) is not _ONCE:
-        backward = getattr(backward, "__wrapped__", None)
-    return backward is not None

@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from fgrad import _torch
+from fgrad._torch import forward
 from fgrad.calls.fused import WRONG_IN_FORWARD_MODE
-from fgrad.calls.operands import Args, Func, Kwargs, map_tensors, name_of, operands
+from fgrad.calls.operands import Args, Func, Kwargs, map_tensors, name_of, operands, requires_grad
 from fgrad.calls.watcher import Watcher, running
 
 
@@ -36,3 +37,10 @@ class TangentWatcher(Watcher):
 
 def tangents_are_stopped() -> bool:
     return not torch.is_grad_enabled() and any(isinstance(w, TangentWatcher) for w in running.watchers)
+
+
+def is_differentiated(tensor: Tensor) -> bool:
+    """Whether a derivative, of either mode, may flow through what is now computed from the tensor."""
+    if torch.is_grad_enabled() and requires_grad(tensor):
+        return True
+    return _torch.forward_mode_is_active() and not tangents_are_stopped() and forward.has_tangent(tensor)

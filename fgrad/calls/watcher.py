@@ -17,6 +17,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from fgrad import _torch
+from fgrad._torch import higher_order
 from fgrad.calls import attention, layouts, normalization
 from fgrad.calls.draws import DRAWS, Keys, MissingKeyError
 from fgrad.calls.fused import FUSED
@@ -24,19 +25,21 @@ from fgrad.calls.operands import (
     CHANGES_AUTOGRAD_STATE,
     METADATA,
     SETS_REQUIRES_GRAD,
+    TO_NUMPY,
     Args,
     Func,
     Kwargs,
     written,
 )
 from fgrad.calls.stand_ins import STAND_INS
-from fgrad.errors import users_line
+from fgrad.errors import relays, users_line
 
 T = TypeVar("T")
 
 # What earlier runs of a function have shown to be needed. Each `Restart` adds to it.
 Plan = set[Hashable]
 SMOOTH = "no fused kernels"  # their higher and forward-mode derivatives are missing or wrong
+_NEED_STORAGE = TO_NUMPY | {Tensor.tolist}  # which the tensors of a nested derivative lack
 
 
 @dataclass(frozen=True)
@@ -44,6 +47,13 @@ class Copy:
     """In a plan: the function writes to this protected tensor, so it must be given a copy."""
 
     index: int
+
+
+class Context:
+    """In a plan: the function runs inside this context."""
+
+    def make(self) -> contextlib.AbstractContextManager[Any]:
+        raise NotImplementedError
 
 
 class Outcome:
@@ -71,13 +81,20 @@ class _Running(threading.local):
         self.watchers: list[Watcher] = []
         # While examples run alone: the layers that would otherwise use the statistics of a batch.
         self.example_notes: list[dict[str, None]] = []
-        self.reverse_scopes: list[object] = []
+        self.is_in_reverse = False
+        self.is_in_function = False  # an `autograd.Function` that fgrad has left to torch
+        self.outermost = contextlib.ExitStack()  # lasts as long as the first watcher
         self.seedings = 0  # how often watched code has asked the system for entropy
 
 
 running = _Running()
 # Filled by the modules that handle what no mode can see.
 interceptions: list[contextlib.AbstractContextManager[None]] = []
+
+
+def backward_in_this_thread() -> contextlib.AbstractContextManager[Any]:
+    """On a GPU, autograd would call hooks and Functions from a thread of its own, which lacks `running`."""
+    return torch.autograd.set_multithreading_enabled(False)
 
 
 class Watcher(TorchFunctionMode):
@@ -94,7 +111,7 @@ class Watcher(TorchFunctionMode):
         self.keys = keys
         self.outcome: Outcome | None = None
         self.used_fused_kernel = False
-        self.has_backward_code = False  # a hook or a Function, which may read tensors that no graph shows
+        self.backward_code: list[Any] = []  # hooks and Functions, which may read tensors that no graph shows
         self.new_leaves: list[Tensor] = []  # that the function itself made require grad
         self._by_storage: dict[int, list[int]] | None = None
 
@@ -125,8 +142,12 @@ class Watcher(TorchFunctionMode):
     def watching(self) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
             if not running.watchers:
-                for interception in interceptions:
-                    stack.enter_context(interception)
+                running.outermost = stack
+                for context in (*interceptions, _torch.compiler_off(), backward_in_this_thread()):
+                    stack.enter_context(context)
+            for need in self.plan:
+                if isinstance(need, Context):
+                    stack.enter_context(need.make())
             if self.keys is not None:
                 stack.enter_context(_torch.draws_refused())
             running.watchers.append(self)
@@ -160,6 +181,13 @@ class Watcher(TorchFunctionMode):
     ) -> Any:
         if func in METADATA:
             return func(*args, **kwargs) if kwargs else func(*args)
+        if isinstance(func, higher_order.Operator):
+            if func is _torch.custom_function_call and not running.is_in_function:
+                with self:  # its `apply` was bound before fgrad could route it
+                    return args[0].apply(*args[1:])
+            if plain := higher_order.spelled_out(func):
+                with self:
+                    return plain(*args, **(kwargs or {}))
         if func is F.l1_loss and (weight := dropped_weight()) is not None:
             with self:
                 return attention.body_of(func)(*args, **(kwargs or {}), weight=weight)
@@ -185,16 +213,19 @@ class Watcher(TorchFunctionMode):
         elif func is torch.autograd.grad and kwargs.get("create_graph"):
             if self.used_fused_kernel and SMOOTH not in self.plan:
                 self.restart(SMOOTH)
-        elif func is _torch.custom_function_call:  # also where `apply` was bound before it was routed
-            self.has_backward_code = True
         elif func in CHANGES_AUTOGRAD_STATE:
-            self.has_backward_code |= func is Tensor.register_hook
+            if func is Tensor.register_hook:
+                self.backward_code += args[1:]
             self.before_autograd_change(func, args)
         return self.call(func, args, kwargs)
 
+    @relays
     def call(self, func: Func, args: Args, kwargs: Kwargs) -> Any:
         for target in written(func, args, kwargs):
             self.before_write(target)
+        if func in _NEED_STORAGE and (values := _torch.outside_derivatives(args[0])) is not None:
+            with _torch.Suspension(1):
+                return func(values, *args[1:], **kwargs)
         return self.note_leaf(func(*args, **kwargs), kwargs)
 
     def note_leaf(self, result: T, kwargs: Kwargs) -> T:

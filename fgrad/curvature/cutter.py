@@ -151,6 +151,7 @@ class Cutter(Collector):
             self._looks_for_penalties
             and func is not output
             and isinstance(self._watcher, MapWatcher)
+            and not self._watcher.has_shown_examples
             and not self._watcher.is_mapped(tensors)  # as in `mse_loss(weight, start)`
         ):
             self.plan.add(Passed("penalty", site))

@@ -147,7 +147,7 @@ class GaussNewton(SumOfSquares):
         )
         # Outside vmap, nothing sees a Function whose `apply` was bound beforehand.
         watcher = running.watchers[-1]
-        self._needs_check |= watcher.has_backward_code or not isinstance(watcher, MapWatcher)
+        self._needs_check |= bool(watcher.backward_code) or not isinstance(watcher, MapWatcher)
         return value
 
 

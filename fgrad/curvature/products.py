@@ -14,6 +14,7 @@ from fgrad.calls.watcher import running
 from fgrad.curvature.solvers import Multiply
 from fgrad.data.space import Space
 from fgrad.data.training import Batch, Training
+from fgrad.errors import is_out_of_memory
 from fgrad.per_example.leaf import add_up
 from fgrad.per_example.memory import pieces
 from fgrad.per_example.values import per_example_values
@@ -64,7 +65,7 @@ def first_that_works(make: Callable[[], Multiply], make_other: Callable[[Excepti
             current = current or make()
             return current(vectors)
         except (RuntimeError, FloatingPointError) as error:
-            if has_failed or isinstance(error, torch.OutOfMemoryError) or "allocate memory" in str(error):
+            if has_failed or is_out_of_memory(error):
                 raise
             failure = error.with_traceback(None)  # its frames hold the graph
         current = None

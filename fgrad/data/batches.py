@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import copy
 import itertools
 from collections.abc import Iterable, Iterator, Mapping
@@ -14,6 +13,7 @@ from torch.utils.data import DataLoader, Dataset
 
 from fgrad import _torch, tree
 from fgrad.data.loaders import OrderedLoader, as_examples
+from fgrad.errors import tolerating
 from fgrad.per_example.examples import Examples
 from fgrad.transforms.axes import Axes, chunks
 from fgrad.tree.core import describe
@@ -84,7 +84,7 @@ class Data:
             return examples.batch(examples.subset(rows), rows)
         if (every := source.chunks()) is not None:
             # Examples that the loader never puts together may not fit together, as with sorted lengths.
-            with contextlib.suppress(Exception):
+            with tolerating():
                 [examples] = source.read([_evenly(every)])
                 return _arguments(examples)
         return next(iter(self))[1]

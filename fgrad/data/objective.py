@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import math
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -11,7 +10,7 @@ import torch
 from torch import Tensor
 
 from fgrad.calls.watcher import guarded
-from fgrad.errors import warn
+from fgrad.errors import tolerating, warn
 from fgrad.per_example.examples import Examples
 from fgrad.per_example.values import per_example_values
 from fgrad.transforms.reverse import differentiate, split_loss
@@ -39,7 +38,7 @@ def check_objective(training: Training) -> None:
 
     rows, is_mean = range(batch.examples.size), True
     # A loss may take one example only, as with a key each. A real error comes up again in the first pass.
-    with contextlib.suppress(Exception), torch.enable_grad():
+    with tolerating(), torch.enable_grad():
         whole = guarded(together, [*params.marked, *batch.examples.subset(rows)], set(), refuse_draws=True)
         is_mean = _is_made_of(whole.detach(), each(batch.examples, params.marked).detach(), training)
     if not is_mean:
@@ -65,7 +64,7 @@ def _is_made_of(whole: Tensor, losses: Tensor, training: Training) -> bool:
 def check_slope(objective: Callable[[list[Tensor]], Tensor], leaves: list[Tensor]) -> None:
     """Warn if the gradient is not the objective's real slope. Then autograd misses how it changes, too."""
     is_off = False
-    with contextlib.suppress(Exception), torch.enable_grad():
+    with tolerating(), torch.enable_grad():
         is_off = _is_off(objective, leaves)
     if is_off:
         warn(

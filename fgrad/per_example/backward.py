@@ -10,6 +10,7 @@ from torch import Tensor
 
 from fgrad import _torch
 from fgrad.calls.watcher import Copy, Outcome, Restart
+from fgrad.errors import is_out_of_memory
 from fgrad.per_example.tape import NO_RULES, Shared, Tape
 from fgrad.per_example.terms import Common, Dense, Term
 from fgrad.transforms.reverse import (
@@ -92,7 +93,9 @@ class Backward:
         try:
             with _torch.VmapLevel(self._tape.level.size) as level:
                 found = self._leaf_gradients(entries, [level.wrap(self._derived[entry]) for entry in entries])
-        except RuntimeError:  # a backward that vmap cannot run
+        except RuntimeError as error:  # a backward that vmap cannot run
+            if is_out_of_memory(error):
+                raise
             return Restart({Copy(leaf) for entry in entries for leaf in entry.leaves})
         for leaf, g in found:
             self._keep(leaf, Dense.of(level.unwrap(g)), Route("dense", "reshaped or changed before use"))

@@ -12,6 +12,7 @@ from torch import Tensor
 from fgrad import _torch
 from fgrad.errors import warn
 from fgrad.per_example.backward import Route
+from fgrad.per_example.coupling import refuse_constant_loss
 from fgrad.per_example.engine import Block, Problem
 from fgrad.transforms.axes import chunks, join_trees
 from fgrad.transforms.grad import MarkedCall
@@ -57,18 +58,19 @@ class Notices:
 class Blocks:
     def __init__(self, problem: Problem, chunk_size: int | None) -> None:
         self.params, self.outlines, self.size = problem.params, problem.outlines, problem.examples.size
-        self.chunks = chunks(self.size, chunk_size)
+        self.chunks = chunks(self.size, chunk_size) or [range(0)]
         self._notices = Notices()
         self._seen: list[Block] = []  # of the chunks computed so far, without their gradients
         self._kept: Block | None = None
         if len(self.chunks) == 1:
             self._kept = self._note(0, problem.block(self.chunks[0]))
+            refuse_constant_loss(problem, self._kept)
             return
         problem.params.marked = [tensor.clone() for tensor in problem.params.marked]
         problem.examples = problem.examples.snapshot()
         self._problem, self._autocast, self._records = problem, autocast_settings(), torch.is_grad_enabled()
         # So that errors show at once, and a change in what the loss closes over can be noticed.
-        self._compute(0)
+        refuse_constant_loss(problem, self._compute(0))
 
     @functools.cached_property
     def paths(self) -> list[str]:

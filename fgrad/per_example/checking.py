@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import math
 import warnings
 from collections.abc import Callable, Sequence
@@ -13,7 +12,7 @@ import torch
 from torch import Tensor
 
 from fgrad.calls.float64 import as_float64, in_float64
-from fgrad.errors import FgradWarning
+from fgrad.errors import FgradWarning, tolerating
 from fgrad.per_example.engine import Block, Problem
 from fgrad.per_example.examples import Examples
 from fgrad.transforms.axes import Axes
@@ -190,7 +189,7 @@ def _are_coupled(problem: Problem) -> bool | None:
     verdict = None
     for second in range(1, min(problem.examples.size, 4)):
         first = second - 1
-        with contextlib.suppress(Exception):  # the loss may take single examples only
+        with tolerating():  # the loss may take single examples only
             together = evaluate(first, second)
             # A sum or mean, with any penalty added: swapping partners changes nothing in total.
             swapped = together + evaluate(second, first) - evaluate(first, first) - evaluate(second, second)

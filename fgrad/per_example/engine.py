@@ -11,11 +11,13 @@ import torch
 from torch import Tensor
 
 from fgrad import _torch
+from fgrad._torch import graph
 from fgrad.calls.watcher import SMOOTH, Copy, Outcome, Plan, Restart, running
 from fgrad.per_example import rules  # noqa: F401  (registers them)
 from fgrad.per_example.backward import UNUSED, Backward, Route
 from fgrad.per_example.examples import Examples, settled
 from fgrad.per_example.leaf import LeafGrads, Outline, Stack
+from fgrad.per_example.squeezes import Squeezes
 from fgrad.per_example.tape import COPY_INPUTS, Alias, Tape
 from fgrad.transforms.axes import Indices, in_order, join_trees
 from fgrad.transforms.grad import MarkedCall
@@ -59,7 +61,7 @@ class Problem:
         examples: Examples,
         keeps_factors: bool = False,
     ) -> None:
-        self._keeps_factors = keeps_factors
+        self._keeps_factors, self._squeezes = keeps_factors, Squeezes()
         self.loss, self.has_aux, self.params, self.examples = loss, has_aux, params, examples
         self.outlines = [Outline(tuple(t.shape), t.dtype, t.device) for t in params.marked]
 
@@ -67,11 +69,24 @@ class Problem:
         return split_loss(self.loss(self.params.like_marked(leaves), *batch), self.has_aux)
 
     def block(self, examples: range) -> Block:
+        if not examples:
+            return self._empty()
         # The loop keeps a full gradient for each example, which large tensors cannot afford.
         loop_is_cheap = sum(outline.count for outline in self.outlines) < 2**15 * len(self.outlines)
         loop_is_cheap &= not self._keeps_factors
         with _batch_norm_notes() as notes:
-            done = cover(self.loss, examples, self._together, self.in_loop, loop_is_cheap=loop_is_cheap)
+            done = self._squeezes.run(
+                self.loss,
+                lambda: cover(
+                    self.loss,
+                    self.examples,
+                    examples,
+                    self._together,
+                    self.in_loop,
+                    loop_is_cheap=loop_is_cheap,
+                ),
+                lambda: self.ordinary([examples[0]] * 2),
+            )
         blocks, groups = done.results, done.groups
         block = blocks[0]
         if len(blocks) > 1:
@@ -96,12 +111,22 @@ class Problem:
     def ordinary(self, indices: Indices) -> tuple[Tensor, Tree, list[Tensor | None]]:
         """The loss, aux and gradients of an ordinary batch, by plain autograd."""
         count = len(self.outlines)
-        return differentiate(
-            lambda tensors: self.evaluate(tensors[:count], self.examples.batch(tensors[count:], indices)),
-            self.params.marked,
-            self.examples.subset(indices),
-            refuse_draws=True,
-        )
+        with self._squeezes.applied():
+            return differentiate(
+                lambda tensors: self.evaluate(tensors[:count], self.examples.batch(tensors[count:], indices)),
+                self.params.marked,
+                self.examples.subset(indices),
+                refuse_draws=True,
+            )
+
+    def _empty(self) -> Block:
+        aux = None
+        if self.has_aux:
+            made_up = Problem(self.loss, True, self.params, self.examples.made_up())
+            aux = map_tensor_leaves(lambda tensor: tensor[:0], made_up.block(range(1)).aux)
+        leaves = [LeafGrads.of(outline, 0, []) for outline in self.outlines]
+        loss = self.params.marked[0].real.new_zeros(0) if leaves else torch.zeros(0)
+        return Block(loss, aux, leaves, [Route("factored")] * len(leaves))
 
     def in_loop(self, indices: Indices) -> Block:
         """The definition."""
@@ -138,12 +163,12 @@ class Problem:
                 )
             if isinstance(result, Outcome):
                 return result
+            loss, aux = level.unwrap(result[0]), map_tensor_leaves(level.unwrap, result[1])
+            graph.protect_from_overflow(loss, len(tape.records))
             if tape.inputs_were_overwritten():
                 return Restart({COPY_INPUTS})
-            loss, aux = level.unwrap(result[0]), map_tensor_leaves(level.unwrap, result[1])
-            scope.inspect([loss, *tensor_leaves(aux)], tape)
-            if scope.keeps_graph and tape.used_fused_kernel:
-                return Restart({SMOOTH})
+            if restart := scope.inspect([loss, *tensor_leaves(aux)], tape):
+                return restart
 
             backward = Backward(scope, tape, tracked)
             if loss.requires_grad and (failure := backward.run(loss)):

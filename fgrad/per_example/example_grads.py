@@ -63,6 +63,13 @@ class ExampleGrads(Shown):
     def __len__(self) -> int:
         return self._blocks.size
 
+    def _count(self, what: str) -> int:
+        if not len(self):
+            raise ValueError(
+                f"There is no {what} of no examples. Use sum(), and divide by the expected size."
+            )
+        return len(self)
+
     @property
     def loss(self) -> Tensor:
         """Each example's loss, `(B,)`.
@@ -194,7 +201,7 @@ class ExampleGrads(Shown):
         >>> fgrad.per_example_grad(lambda w, x: x[0] @ w)(torch.ones(2), x).mean()
         tensor([1.5000, 3.0000])
         """
-        return self.sum(torch.full((len(self),), 1 / len(self), dtype=torch.float64, device="cpu"))
+        return self.sum(torch.full((len(self),), 1 / self._count("mean"), dtype=torch.float64, device="cpu"))
 
     @_reduction
     def var(self) -> Tree:
@@ -204,6 +211,7 @@ class ExampleGrads(Shown):
         >>> fgrad.per_example_grad(lambda w, x: x[0] @ w)(torch.ones(2), x).var()
         tensor([2.2500, 1.0000])
         """
+        count = self._count("variance")
         moments: list[tuple[Tensor, Tensor]] = []
         for examples, block in self._blocks:
             new = [leaf.moments() for leaf in block.leaves]
@@ -212,8 +220,7 @@ class ExampleGrads(Shown):
             )
         outlines = self._blocks.outlines
         variances = [
-            (spread / len(self)).to(o.dtype.to_real())
-            for (_, spread), o in zip(moments, outlines, strict=True)
+            (spread / count).to(o.dtype.to_real()) for (_, spread), o in zip(moments, outlines, strict=True)
         ]
         return self._blocks.params.like_marked(variances)
 

@@ -88,14 +88,14 @@ def settled(result: T) -> T:
 
 
 class Examples(Batch):
-    def __init__(self, args: tuple[Any, ...], in_axes: Axes) -> None:
+    def __init__(self, args: tuple[Any, ...], in_axes: Axes, *, may_be_empty: bool = False) -> None:
         marked = tuple(
             arg
             if isinstance(arg, Tensor)
             else tree.map(lambda x: _Column(x) if _is_listing(x) else x, arg, is_leaf=_is_listing)
             for arg in args
         )
-        super().__init__(marked, in_axes, first_argument=1)
+        super().__init__(marked, in_axes, first_argument=1, may_be_empty=may_be_empty)
         self._columns: dict[int, Sequence[Any]] = {}
         self._shared_lists: dict[int, Sequence[Any]] = {}
         for slot, leaf in enumerate(self._leaves):
@@ -115,6 +115,12 @@ class Examples(Batch):
                     f"The batch has {self.size} examples, but {self._name(slot)} lists {len(leaf.values)} "
                     "values. If all examples share it, give it None in in_axes."
                 )
+
+    def _size_without_tensors(self) -> int:
+        for leaf, axis in zip(self._leaves, self._leaf_axes, strict=True):
+            if isinstance(leaf, _Column) and axis is not None and not _is_numbers(leaf.values):
+                return len(leaf.values)
+        return super()._size_without_tensors()
 
     @property
     def columns(self) -> list[Sequence[Any]]:
@@ -147,6 +153,7 @@ class Examples(Batch):
         columns: dict[int, Any] = {}
         for slot, values in self._columns.items():
             labels = [_label(values, index) for index in group]
+            watcher.has_shown_examples |= len(set(labels)) == 1
             columns[slot] = (
                 values[group[0] : group[0] + 1]
                 if len(set(labels)) == 1

@@ -31,6 +31,7 @@ from fgrad.calls.operands import (
     spellings,
 )
 from fgrad.calls.watcher import Plan
+from fgrad.errors import relays
 from fgrad.per_example.terms import Term
 from fgrad.transforms.batching.watcher import NO_SHORTCUTS, MapWatcher
 
@@ -213,6 +214,7 @@ class Tape(MapWatcher):
         except NoRule:
             return NotImplemented
 
+    @relays
     def _once(
         self, func: Func, args: Args, kwargs: Kwargs, tensors: list[Tensor], known: list[Shared]
     ) -> Any:

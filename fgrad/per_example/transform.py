@@ -53,7 +53,8 @@ def per_example_grad(
                 "Fix settings of the loss with functools.partial."
             )
         blocks = Blocks(
-            Problem(loss, has_aux, MarkedCall((params,), {}), Examples(batch, in_axes)), chunk_size
+            Problem(loss, has_aux, MarkedCall((params,), {}), Examples(batch, in_axes, may_be_empty=True)),
+            chunk_size,
         )
         return (ExampleGrads(blocks), blocks.aux()) if has_aux else ExampleGrads(blocks)
 

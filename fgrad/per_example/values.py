@@ -9,6 +9,7 @@ from torch import Tensor
 from fgrad import _torch
 from fgrad.calls.watcher import Copy, Outcome, Plan, guarded
 from fgrad.per_example.examples import Examples
+from fgrad.per_example.squeezes import Squeezes
 from fgrad.transforms.axes import Indices, join_trees
 from fgrad.transforms.batching import MapWatcher
 from fgrad.transforms.grad import MarkedCall
@@ -40,15 +41,19 @@ def per_example_values(
             result = watcher.run(lambda: function(params.like_marked(given[:count]), *batch))
         return result if isinstance(result, Outcome) else map_tensor_leaves(level.unwrap, result)
 
-    def alone(index: int) -> Tree:
+    def ordinary(indices: Indices) -> Tree:
         def run(given: list[Tensor]) -> Tree:
-            return function(params.like_marked(given[:count]), *examples.batch(given[count:], [index]))
+            return function(params.like_marked(given[:count]), *examples.batch(given[count:], indices))
 
-        result = guarded(run, [*leaves, *examples.subset([index])], set(), refuse_draws=True)
-        return map_tensor_leaves(lambda tensor: tensor[None], result)
+        return guarded(run, [*leaves, *examples.subset(indices)], set(), refuse_draws=True)
 
     def in_loop(indices: Indices) -> Tree:
-        return join_trees(list(map(alone, indices)), [range(len(indices))], _RESULT)
+        results = [map_tensor_leaves(lambda tensor: tensor[None], ordinary([index])) for index in indices]
+        return join_trees(results, [range(len(indices))], _RESULT)
 
-    done = cover(function, range(examples.size), together, in_loop)
+    done = Squeezes().run(
+        function,
+        lambda: cover(function, examples, range(examples.size), together, in_loop),
+        lambda: ordinary([0, 0]),
+    )
     return join_trees(done.results, done.groups, _RESULT)

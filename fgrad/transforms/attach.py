@@ -13,10 +13,10 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from fgrad import _torch
+from fgrad.calls.tangents import is_differentiated
 from fgrad.calls.watcher import Outcome
 from fgrad.transforms.axes import Batch
 from fgrad.transforms.linear import transpose
-from fgrad.transforms.reverse import is_differentiated
 from fgrad.transforms.vmap import map_over, together
 
 Tensors = Sequence[Tensor]

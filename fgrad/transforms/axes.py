@@ -3,25 +3,38 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Sequence
-from typing import Any
+import copy
+import itertools
+import types
+from collections.abc import Iterator, Sequence
+from typing import Any, Self
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from fgrad import tree
+from fgrad.transforms.closures import WRAPPERS, children
 from fgrad.tree.core import Tree, broadcast_prefix, describe
 
 Axes = Any  # an int, None, or a tree of them that is a prefix of the arguments
 Indices = Sequence[int]
+
+# What these hold is not data.
+_CODE = (type, types.FunctionType, types.ModuleType, torch.nn.Module, *WRAPPERS)
 
 
 class Batch:
     """`tensors[i]` has its examples on axis `axes[i]`, or is shared by all examples if that is None."""
 
     def __init__(
-        self, args: tuple[Any, ...], in_axes: Axes, kwargs: Tree = None, first_argument: int = 0
+        self,
+        args: tuple[Any, ...],
+        in_axes: Axes,
+        kwargs: Tree = None,
+        first_argument: int = 0,
+        *,
+        may_be_empty: bool = False,
     ) -> None:
         self._first_argument = first_argument
         if isinstance(in_axes, (list, tuple)) and len(in_axes) != len(args):
@@ -45,15 +58,38 @@ class Batch:
                 self.tensors.append(leaf)
                 self.axes.append(None if axis is None else self._checked_axis(slot, leaf, axis))
         self.size = self._common_size()
+        if not (self.size or may_be_empty):
+            raise ValueError("The batch is empty. Pass at least one example.")
+        self.is_ragged = any(
+            t.is_nested for t, axis in zip(self.tensors, self.axes, strict=True) if axis is not None
+        )
         if self.size > 1 and len(self._slots) < len(self._leaves):
             self._refuse_hidden_examples()
 
+    @property
+    def objects(self) -> list[Any]:
+        """The leaves that are no tensors."""
+        return [leaf for leaf in self._leaves if not isinstance(leaf, (Tensor, np.ndarray))]
+
     def pick(self, indices: Indices) -> list[Tensor]:
         """The tensors for these examples, with the example axis first."""
+        layouts: dict[int, Tensor] = {}
         return [
-            tensor if axis is None else pick(tensor.movedim(axis, 0) if axis else tensor, indices)
+            tensor
+            if axis is None
+            else _pick_nested(tensor, indices, layouts)
+            if tensor.is_nested
+            else pick(tensor.movedim(axis, 0) if axis else tensor, indices)
             for tensor, axis in zip(self.tensors, self.axes, strict=True)
         ]
+
+    def made_up(self) -> Self:
+        """For an empty batch, one example of zeros, which shows the shapes of the results."""
+        twin = copy.copy(self)
+        pairs = zip(self.tensors, self.axes, strict=True)
+        twin.tensors = [t if axis is None else t.sum(axis, keepdim=True).to(t.dtype) for t, axis in pairs]
+        twin.size = 1
+        return twin
 
     def arguments(
         self, tensors: Sequence[Tensor], others: dict[int, Any] | None = None
@@ -81,6 +117,12 @@ class Batch:
     def _checked_axis(self, slot: int, tensor: Tensor, axis: Any) -> int:
         if type(axis) is not int:
             raise TypeError(f"in_axes holds ints and None, but has {describe(axis)} for {self._name(slot)}.")
+        if tensor.is_nested:
+            if axis:
+                raise ValueError(
+                    f"Cannot map over axis {axis} of {self._name(slot)}, which is nested. Use axis 0."
+                )
+            return axis
         if not -tensor.ndim <= axis < tensor.ndim:
             raise ValueError(
                 f"Cannot map over axis {axis} of {self._name(slot)}, which has shape {tuple(tensor.shape)}. "
@@ -96,7 +138,7 @@ class Batch:
     def _refuse_hidden_examples(self) -> None:
         """An object that is no tree goes whole to every example, which is wrong if it holds them all."""
         for slot, (leaf, axis) in enumerate(zip(self._leaves, self._leaf_axes, strict=True)):
-            if axis is None or isinstance(leaf, (Tensor, np.ndarray, str, bytes)) or callable(leaf):
+            if axis is None or isinstance(leaf, (Tensor, np.ndarray, str, bytes, *_CODE)):
                 continue
             if any(_length(part, axis) == self.size for part in (leaf, *_held_arrays(leaf))):
                 raise TypeError(
@@ -110,34 +152,44 @@ class Batch:
         sizes: dict[int, int] = {}  # to the first tensor that has it
         for index, (tensor, axis) in enumerate(zip(self.tensors, self.axes, strict=True)):
             if axis is not None:
-                sizes.setdefault(tensor.shape[axis], index)
-        if not sizes:
-            raise ValueError(
-                "There is nothing to map over: pass at least one tensor whose in_axes is not None."
-            )
+                sizes.setdefault(tensor.size(axis), index)
         if len(sizes) > 1:
             found = "; ".join(
-                f"{self._name(self._slots[i])} has {size} "
-                f"(axis {self.axes[i]} of {tuple(self.tensors[i].shape)})"
+                f"{self._name(self._slots[i])} has {size}"
+                + (
+                    ""
+                    if self.tensors[i].is_nested
+                    else f" (axis {self.axes[i]} of {tuple(self.tensors[i].shape)})"
+                )
                 for size, i in sizes.items()
             )
             raise ValueError(
                 f"The arguments have different numbers of examples: {found}. "
                 "Set in_axes to each one's example axis, or to None for shared values."
             )
-        [(size, index)] = sizes.items()
-        if size == 0:
-            raise ValueError(
-                f"The batch is empty: {self._name(self._slots[index])} has shape "
-                f"{tuple(self.tensors[index].shape)}. Pass at least one example."
-            )
-        return size
+        return next(iter(sizes)) if sizes else self._size_without_tensors()
+
+    def _size_without_tensors(self) -> int:
+        raise ValueError("There is nothing to map over: pass at least one tensor whose in_axes is not None.")
 
 
-def _held_arrays(item: object) -> list[Any]:
-    names = (name for cls in type(item).__mro__ for name in getattr(cls, "__slots__", ()))
-    held = [getattr(item, "__dict__", None), *(getattr(item, name, None) for name in names)]
-    return [leaf for leaf in tree.leaves(held) if isinstance(leaf, (Tensor, np.ndarray))]
+def _pick_nested(tensor: Any, indices: Indices, layouts: dict[int, Tensor]) -> Tensor:
+    """Jagged tensors fit together only if they share their offsets, so those that did still do."""
+    rows = tensor.unbind()
+    picked: Any = torch.nested.as_nested_tensor([rows[index] for index in indices], layout=tensor.layout)
+    if tensor.layout == torch.jagged:
+        offsets = layouts.setdefault(id(tensor.offsets()), picked.offsets())
+        return torch.nested.nested_tensor_from_jagged(picked.values(), offsets)
+    return picked  # type: ignore[no-any-return]
+
+
+def _held_arrays(item: object, depth: int = 6) -> Iterator[Any]:
+    """In its attributes, and theirs. An object and its `__dict__` are a step each."""
+    for _, child in itertools.islice(children(item), 100) if depth else ():
+        if isinstance(child, (Tensor, np.ndarray)):
+            yield child
+        elif not isinstance(child, (str, int, float, *_CODE)):
+            yield from _held_arrays(child, depth - 1)
 
 
 def _length(item: Any, axis: int) -> int | None:
@@ -155,7 +207,7 @@ def pick(tensor: Tensor, indices: Indices) -> Tensor:
 
 
 def chunks(size: int, chunk_size: int | None) -> list[range]:
-    step = chunk_size or size
+    step = chunk_size or size or 1
     return [range(start, min(start + step, size)) for start in range(0, size, step)]
 
 

@@ -9,6 +9,7 @@ import torch.utils.checkpoint
 from torch import Tensor
 
 from fgrad import _torch
+from fgrad.calls.tangents import is_differentiated
 from fgrad.calls.watcher import guarded, running
 from fgrad.transforms.attach import Tensors
 from fgrad.transforms.closures import Closures, bound_now
@@ -16,7 +17,7 @@ from fgrad.transforms.custom import with_rules, without_derivative
 from fgrad.transforms.grad import check_callable, transformed
 from fgrad.transforms.layout import Layout
 from fgrad.transforms.linear import pull_back
-from fgrad.transforms.reverse import has_gradient, is_differentiated, tensor_leaves
+from fgrad.transforms.reverse import has_gradient, tensor_leaves
 
 P = ParamSpec("P")
 T = TypeVar("T")

@@ -12,18 +12,13 @@ import torch
 from torch import Tensor
 
 from fgrad import _torch, tree
+from fgrad.calls.tangents import is_differentiated
 from fgrad.calls.watcher import guarded
 from fgrad.transforms.attach import Tensors, attach
 from fgrad.transforms.grad import as_tangent, check_callable
 from fgrad.transforms.layout import Layout
 from fgrad.transforms.linear import floating_leaves
-from fgrad.transforms.reverse import (
-    has_gradient,
-    is_differentiated,
-    is_pair,
-    map_tensor_leaves,
-    tensor_leaves,
-)
+from fgrad.transforms.reverse import has_gradient, is_pair, map_tensor_leaves, tensor_leaves
 from fgrad.tree.core import Tree, broadcast_prefix, describe, leaves_like
 
 P = ParamSpec("P")

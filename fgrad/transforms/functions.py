@@ -7,6 +7,7 @@ is attached to the results in a form that every transform accepts.
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import inspect
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -16,43 +17,24 @@ from torch import Tensor
 from torch.utils.checkpoint import CheckpointFunction, checkpoint
 
 from fgrad import _torch, tree
+from fgrad._torch import higher_order
+from fgrad._torch.patches import Interception
 from fgrad.calls.operands import Func, getter
-from fgrad.calls.watcher import interceptions, running
-from fgrad.transforms import cut_off
+from fgrad.calls.tangents import is_differentiated
+from fgrad.calls.watcher import SMOOTH, interceptions, running
 from fgrad.transforms.attach import Tensors, attach
 from fgrad.transforms.batching.watcher import REWRITES, MapWatcher, registers
-from fgrad.transforms.reverse import is_differentiated
+from fgrad.transforms.contexts import FunctionContext, as_tuple
+from fgrad.transforms.flex import flex_attention
+from fgrad.transforms.observing import Observe, is_users
+from fgrad.transforms.second_order import Call
 
 # ---------------------------------------------------------------- the user's Functions
 
 
-class _Context:
-    """Stands in for `ctx`."""
-
-    def __init__(self, **attributes: Any) -> None:
-        self.saved_tensors: tuple[Tensor | None, ...] = ()
-        self.fgrad_constants: list[int] = []
-        self.fgrad_wants_zeros = True
-        vars(self).update(attributes)
-
-    def save_for_backward(self, *tensors: Tensor | None) -> None:
-        self.saved_tensors = tensors
-
-    def mark_non_differentiable(self, *tensors: Tensor) -> None:
-        self.fgrad_constants = [id(tensor) for tensor in tensors]
-
+class _Context(FunctionContext):
     def mark_dirty(self, *tensors: Tensor) -> None:
         _give_up("runs an autograd.Function that writes to its input")
-
-    def save_for_forward(self, *tensors: Tensor) -> None:
-        """Only the backward is attached."""
-
-    def set_materialize_grads(self, value: bool) -> None:
-        self.fgrad_wants_zeros = value
-
-    @property
-    def saved_variables(self) -> tuple[Tensor | None, ...]:
-        return self.saved_tensors
 
 
 def _give_up(what: str) -> None:
@@ -62,20 +44,17 @@ def _give_up(what: str) -> None:
     raise RuntimeError(f"The code {what}, which nested transforms do not support. Write to a clone instead.")
 
 
-def _emulate(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def _emulate(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], is_smooth: bool) -> Any:
     if _torch.has_setup_context(function):
         bound = inspect.signature(function.forward).bind(*args, **kwargs)
         bound.apply_defaults()
         args, kwargs = bound.args, bound.kwargs
     needs = tuple(isinstance(arg, Tensor) and is_differentiated(arg) for arg in args)
     ctx = _Context(needs_input_grad=needs)
+    call = Call.of(function, args, kwargs, needs) if is_smooth and any(needs) else None
     with torch.no_grad(), _torch.forward_mode(False):
-        if _torch.has_setup_context(function):
-            result = function.forward(*args, **kwargs)
-            function.setup_context(ctx, args, result)
-        else:
-            result = function.forward(ctx, *args, **kwargs)
-    results = list(result) if isinstance(result, tuple) else [result]
+        result = ctx.run_forward(function, args, kwargs)
+    results = list(as_tuple(result))
     slots = [
         slot
         for slot, item in enumerate(results)
@@ -90,16 +69,18 @@ def _emulate(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> An
     outlines = [
         (item.shape, item.dtype, item.device) if isinstance(item, Tensor) else None for item in results
     ]
-    kept, layout = tree.flatten(vars(ctx))
+    layout: Any
+    kept, layout = tree.flatten((vars(ctx), call and call.args))
     saved = [leaf for leaf in kept if isinstance(leaf, Tensor)]
     statics = [(isinstance(leaf, Tensor), None if isinstance(leaf, Tensor) else leaf) for leaf in kept]
-    node = _HookNode()
+    node, call = _HookNode(), call and dataclasses.replace(call, args=())
 
     def backward(tensors: Tensors, grads: Tensors) -> list[Tensor | None]:
         remaining, given = iter(tensors), dict(zip(slots, grads, strict=True))
-        restored = _Context(
-            **layout.unflatten([next(remaining) if is_tensor else leaf for is_tensor, leaf in statics])
+        attributes, own_args = layout.unflatten(
+            [next(remaining) if is_tensor else leaf for is_tensor, leaf in statics]
         )
+        restored = _Context(**attributes)
         all_grads = tuple(
             given[slot]
             if slot in given
@@ -108,9 +89,10 @@ def _emulate(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> An
             else None
             for slot, outline in enumerate(outlines)
         )
-        found = function.backward(restored, *all_grads)
-        found = found if isinstance(found, tuple) else (found,)
-        found = node.run(cut_off.guard(function, restored.saved_tensors, found, all_grads), all_grads, needs)
+        found = as_tuple(function.backward(restored, *all_grads))
+        if call:
+            found = dataclasses.replace(call, args=own_args).differentiable(found, all_grads)
+        found = node.run(found, all_grads, needs)
         wanted = [g for g, needed in zip(found[: len(needs)], needs, strict=True) if needed]
         return [g if g is None else g.sum_to_size(shape) for g, shape in zip(wanted, shapes, strict=True)]
 
@@ -163,15 +145,24 @@ def _on_function(original: Func, function: Any, /, *args: Any, **kwargs: Any) ->
         return original(*args, **kwargs)
     for watcher in reversed(running.watchers):
         args = watcher.substitute(args)
-        watcher.has_backward_code = True
+        watcher.backward_code += [function, *(arg for arg in args if not isinstance(arg, Tensor))]
     if function is CheckpointFunction:  # the reentrant kind refuses `autograd.grad`
         return checkpoint(args[0], *args[2:], use_reentrant=False, preserve_rng_state=args[1])
+    is_smooth = False
+    for watcher in running.watchers if is_users(function) else ():
+        is_smooth |= SMOOTH in watcher.plan
+        watcher.used_fused_kernel |= SMOOTH not in watcher.plan
     has_own_rules = function.vmap is not torch.autograd.Function.vmap or (
         _torch.forward_mode_is_active() and function.jvp is not torch.autograd.Function.jvp
     )
     if _torch.current_level() is None or (has_own_rules and _torch.has_setup_context(function)):
-        return original(*args, **kwargs)
-    return _emulate(function, args, kwargs)
+        with contextlib.ExitStack() as stack:
+            if is_smooth:
+                stack.enter_context(Observe(function).make())
+            stack.callback(setattr, running, "is_in_function", running.is_in_function)
+            running.is_in_function = True
+            return original(*args, **kwargs)
+    return _emulate(function, args, kwargs, is_smooth)
 
 
 # ---------------------------------------------------------------- checkpoints
@@ -184,9 +175,12 @@ def _on_checkpoint(original: Func, function: Func, /, *args: Any, **kwargs: Any)
         return _no_checkpoint()
     # The recomputation runs in backward, after the watchers have ended, and must draw the same numbers.
     watchers = [watcher.fork() for watcher in running.watchers]
+    is_in_reverse = running.is_in_reverse
 
     def replay(*args: Any, **kwargs: Any) -> Any:
         with _torch.Suspension(1), contextlib.ExitStack() as stack:
+            stack.callback(setattr, running, "is_in_reverse", running.is_in_reverse)
+            running.is_in_reverse = is_in_reverse  # what a `grad` inside saves depends on it
             for watcher in watchers:
                 stack.enter_context(watcher.fork().watching())
             return function(*args, **kwargs)
@@ -199,13 +193,39 @@ def _no_checkpoint() -> Iterator[None]:
     yield
 
 
+# ---------------------------------------------------------------- torch's compiler
+
+
 def _on_cond(
     original: Func, /, pred: Any, true_fn: Func, false_fn: Func, operands: Sequence[Any] = ()
 ) -> Any:
-    """torch would trace the branches with its compiler, out of every watcher's sight."""
+    """This spares it the import of the compiler, and its checks of the operands."""
     if not running.watchers:
         return original(pred, true_fn, false_fn, operands)
     return (true_fn if pred else false_fn)(*operands)
 
 
-interceptions.append(_torch.Interception(_on_function, _on_checkpoint, _on_cond))
+def _on_compile(original: Func, /, model: Any = None, *args: Any, **kwargs: Any) -> Any:
+    """The compiler would trace the watchers too, and goes wrong on them."""
+    if running.watchers and higher_order.is_own_wrapper(model):
+        return model
+    compiled = original(model, *args, **kwargs)
+    if running.watchers:  # it may only now have been imported
+        running.outermost.enter_context(_torch.compiler_off())
+    return compiled
+
+
+def _on_entropy() -> None:
+    running.seedings += 1
+
+
+higher_order.BY_NAME["flex_attention"] = flex_attention
+interceptions.append(
+    Interception(
+        on_function=_on_function,
+        on_checkpoint=_on_checkpoint,
+        on_cond=_on_cond,
+        on_compile=_on_compile,
+        on_entropy=_on_entropy,
+    )
+)

@@ -11,8 +11,10 @@ from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
 from fgrad.calls.watcher import Outcome, Plan, Restart
-from fgrad.transforms.axes import Indices
+from fgrad.transforms.axes import Batch, Indices
 from fgrad.transforms.batching.watcher import Promote, Split, Unsupported
+from fgrad.transforms.closures import Closures
+from fgrad.transforms.generators import Generators
 
 T = TypeVar("T")
 
@@ -20,6 +22,8 @@ T = TypeVar("T")
 _PASS_COST = 4
 # So many passes are always granted, so that a small batch is never sent to the loop for its cost.
 _FREE_PASSES = 16
+# Generators are looked for among so many objects that the function can reach, nearest first.
+_NEAR = 2000
 
 # Which new tensors each function writes examples into, so that only its first call restarts.
 _promotions: weakref.WeakKeyDictionary[Any, Plan] = weakref.WeakKeyDictionary()
@@ -34,6 +38,7 @@ class Coverage(Generic[T]):
 
 def cover(
     function: object,
+    batch: Batch,
     examples: range,
     together: Callable[[Indices, Plan], T | Outcome],
     in_loop: Callable[[Indices], T],
@@ -45,20 +50,27 @@ def cover(
     The loop is the truth, so an error is the user's only if the loop raises it too. Unless `loop_is_cheap`,
     a vectorised pass over a single example is preferred to it.
     """
-    function = _lasting(function)
+    reachable = Closures([function, *batch.objects], _NEAR).objects
+    function = lasting(function)
     plan = _remembered_plan(function)
     done: Coverage[T] = Coverage()
     pending: list[Indices] = [examples]
     looped: list[int] = []
     # In turns of the loop: what passes may still cost beyond the turns that they save.
     allowance = _FREE_PASSES * _PASS_COST + len(examples) // 4
+    bug: Exception | None = None
+
+    def attempt(group: Indices) -> T | Outcome:
+        if batch.is_ragged:
+            return Unsupported("the examples of a nested tensor differ in shape. Pad them instead")
+        try:
+            return together(group, plan)
+        except Exception as error:
+            return Unsupported.because(error)
 
     while pending:
         group = pending.pop()
-        try:
-            outcome = together(group, plan)
-        except Exception as error:
-            outcome = Unsupported.because(error)
+        outcome = _without_draws(functools.partial(attempt, group), reachable)
         if not isinstance(outcome, Outcome):
             done.groups.append(group)
             done.results.append(outcome)
@@ -85,17 +97,39 @@ def cover(
                 outcome.reason if isinstance(outcome, Unsupported) else "it writes in place to shared memory"
             )
             done.loop_reason = done.loop_reason or reason
+            bug = bug or getattr(outcome, "bug", None)
 
     if looped:
         done.groups.append(sorted(looped))
         done.results.append(in_loop(done.groups[-1]))
+    if bug:
+        bug.add_note(
+            "The plain loop runs, so this is a bug in fgrad and no fault of your code. Please report it."
+        )
+        raise bug
     if promotions := {need for need in plan if isinstance(need, Promote)}:
         with contextlib.suppress(TypeError):
             _promotions[function] = set(promotions)
     return done
 
 
-def _lasting(function: object) -> object:
+def _without_draws(attempt: Callable[[], T | Outcome], reachable: list[Any]) -> T | Outcome:
+    """All examples of a pass would share what it draws from NumPy or `random`."""
+    at_first = Generators(reachable)
+    outcome = attempt()
+    if not at_first.drawn_from():
+        return outcome
+    # An import moves generators too, but only once. So does code that sets the seed itself.
+    del outcome
+    generators = Generators(reachable)
+    outcome = attempt()
+    if not (name := generators.drawn_from()):
+        return outcome
+    at_first.rewind()
+    return Unsupported(f"it draws from {name}. Draw with fgrad.random, from a key for each example")
+
+
+def lasting(function: object) -> object:
     """Bound methods and partials are often made anew for each call, but what they stand on is not."""
     while isinstance(function, (functools.partial, types.MethodType)):
         function = function.func if isinstance(function, functools.partial) else function.__self__

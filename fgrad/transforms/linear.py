@@ -10,19 +10,18 @@ import torch
 from torch import Tensor
 
 from fgrad import _torch, tree
-from fgrad.calls.tangents import TangentWatcher
+from fgrad._torch import forward
+from fgrad.calls.tangents import TangentWatcher, is_differentiated
 from fgrad.calls.watcher import SMOOTH, guarded
 from fgrad.transforms.grad import MarkedCall, as_tangent, check_callable
 from fgrad.transforms.reverse import (
     Reverse,
     gradients,
     has_gradient,
-    is_differentiated,
     map_tensor_leaves,
     record,
     separate,
     split_aux,
-    tensor_leaves,
 )
 from fgrad.tree.core import Tree, describe, leaves_like
 
@@ -200,33 +199,23 @@ def push_forward(
                 found = push_forward(function, marked, others, tangents)
             result: tuple[Tree, Tree, list[Tensor]] = map_tensor_leaves(torch.clone, found)
             return result
-    layouts = []
-
-    def flat(*duals: Tensor) -> tuple[Tensor, ...]:
-        result = guarded(function, [*duals, *others], {SMOOTH}, kind=TangentWatcher)
-        layouts.append(tree.map(lambda leaf: _TENSOR if isinstance(leaf, Tensor) else leaf, result))
-        return (*tensor_leaves(result), torch.zeros(()))  # torch insists on at least one
-
     try:
-        # A tangent takes its primal's strides, which must not overlap.
-        primals = tuple(tensor.contiguous() if 0 in tensor.stride() else tensor for tensor in marked)
-        values, pushed = torch.func.jvp(flat, primals, tuple(tangents))[:2]
-    except (NotImplementedError, RuntimeError) as error:
+        with forward.Level() as level:
+            # A tangent takes its primal's strides, which must not overlap.
+            primals = (tensor.contiguous() if 0 in tensor.stride() else tensor for tensor in marked)
+            duals = list(map(level.dual, primals, tangents))
+            traced = guarded(function, [*duals, *others], {SMOOTH}, kind=TangentWatcher)
+            output, aux = map_tensor_leaves(level.primal, traced)
+            pushed = list(map(level.tangent, floating_leaves(traced[0])))
+            if level.kept_its_tangents:
+                return output, aux, pushed
+    except RuntimeError as error:
         if not any(sign in str(error) for sign in _NO_FORWARD_RULE):
             raise
-    else:
-        remaining = iter(values)
-        output, aux = tree.map(lambda leaf: next(remaining) if leaf is _TENSOR else leaf, layouts[-1])
-        return (
-            output,
-            aux,
-            [t for t, value in zip(pushed, tensor_leaves(output), strict=False) if has_gradient(value)],
-        )
     output, aux, push = linearized(function, marked, others)  # torch lacks a forward rule for some operation
     return output, aux, push(tangents)
 
 
-_TENSOR = object()
 # What torch refuses in forward mode only.
 _NO_FORWARD_RULE = (
     "forward AD",
@@ -235,4 +224,6 @@ _NO_FORWARD_RULE = (
     "call Tensor.requires_grad_()",
     "mutating directly with `.data`",
     "Cannot access storage of TensorWrapper",  # by `deepcopy`
+    "Cannot access data pointer",  # by NumPy in a backward
+    "ZeroTensors are immutable",  # by the backward of `mse_loss`, if one side has no tangent
 )

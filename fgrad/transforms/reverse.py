@@ -3,25 +3,38 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Self, TypeVar
 
 import torch
 from torch import Tensor
 
 from fgrad import _torch, tree
+from fgrad._torch import graph
 from fgrad.calls.draws import Keys
 from fgrad.calls.operands import requires_grad
 from fgrad.calls.tangents import tangents_are_stopped
-from fgrad.calls.watcher import SMOOTH, Outcome, Plan, Restart, Watcher, copies, running, until_done
+from fgrad.calls.watcher import (
+    SMOOTH,
+    Outcome,
+    Plan,
+    Restart,
+    Watcher,
+    backward_in_this_thread,
+    copies,
+    running,
+    until_done,
+)
 from fgrad.errors import warn
-from fgrad.transforms import cut_off
+from fgrad.transforms.closures import Closures
+from fgrad.transforms.observing import unobserved
 from fgrad.tree.core import Tree, describe
 from fgrad.tree.display import place, quoted
 
 T = TypeVar("T")
 _UNCHANGED = contextlib.nullcontext()
 _RETIRED = "fgrad_retired"
+_NEAR = 1000  # objects that a hook can reach
 
 
 class Reverse(contextlib.ExitStack):
@@ -31,9 +44,9 @@ class Reverse(contextlib.ExitStack):
         self._outer_records = torch.is_grad_enabled()
         self._leaves: list[Tensor] = []
         self._level: int | None = None
-        self._is_enclosed = bool(running.reverse_scopes) or _torch.has_grad_level()
-        running.reverse_scopes.append(self)
-        self.callback(running.reverse_scopes.pop)
+        self._is_enclosed = running.is_in_reverse or _torch.has_grad_level()
+        self.callback(setattr, running, "is_in_reverse", running.is_in_reverse)
+        running.is_in_reverse = True
         # True once it is certain that the results will be differentiated again.
         self.keeps_graph = _torch.forward_mode_is_active()
         if self.keeps_graph and tangents_are_stopped():
@@ -52,6 +65,7 @@ class Reverse(contextlib.ExitStack):
         """They may stay in the graph of a result, but nobody will ask for their gradient."""
         for leaf in self._leaves:
             vars(leaf)[_RETIRED] = True
+        torch.clear_autocast_cache()  # it holds each leaf that it has cast, until the outermost block ends
 
     def track(self, tensor: Tensor) -> Tensor:
         """A stand-in for the tensor, to differentiate with respect to."""
@@ -67,17 +81,25 @@ class Reverse(contextlib.ExitStack):
             self._leaves.append(tensor.detach().requires_grad_())
         return self._leaves[-1]
 
-    def inspect(self, outputs: Iterable[Tensor], watcher: Watcher) -> None:
-        """Keep the graph if the outputs depend on something else that requires grad, such as a closure."""
+    def inspect(self, outputs: Sequence[Tensor], watcher: Watcher) -> Restart | None:
+        """Decide whether to keep the graph, and whether the function must run again to allow that."""
         self._leaves += watcher.new_leaves
-        self.keeps_graph |= self._outer_records and self._is_enclosed and watcher.has_backward_code
-        if self.keeps_graph or not self._outer_records:
-            return
         with _torch.functions_unwatched():
-            if self._level is None:
-                self.keeps_graph = _has_other_leaves(outputs, set(map(id, self._leaves)))
-            else:
-                self.keeps_graph = any(requires_grad(self.release(output)) for output in outputs)
+            if self._outer_records and not self.keeps_graph:
+                self.keeps_graph = self._depends_on_others(outputs, watcher.backward_code)
+            needs: Plan = {SMOOTH} if self.keeps_graph and watcher.used_fused_kernel else set()
+            if self._level is None and (self.keeps_graph or SMOOTH in watcher.plan):
+                needs |= unobserved(outputs) - watcher.plan
+        return Restart(needs | {SMOOTH}) if needs else None
+
+    def _depends_on_others(self, outputs: Sequence[Tensor], backward_code: Sequence[Any]) -> bool:
+        """Whether the gradients will depend on something else that requires grad, such as a closure."""
+        if backward_code and self._is_enclosed:
+            return True
+        tensors = [*outputs, *Closures(backward_code, _NEAR).tensors] if backward_code else outputs
+        if self._level is None:
+            return _has_other_leaves(tensors, set(map(id, self._leaves)))
+        return any(requires_grad(self.release(tensor)) for tensor in tensors)
 
     def gradients(
         self, outputs: Any, inputs: Sequence[Any], cotangents: Any = None, *, again: bool = False
@@ -97,7 +119,7 @@ def gradients(
 ) -> list[Tensor | None]:
     if not inputs:
         return []
-    with without_autocast(), cut_off.guarding(outputs) if keep_graph else _UNCHANGED:
+    with without_autocast(), backward_in_this_thread():
         found = torch.autograd.grad(
             outputs, inputs, cotangents, again or keep_graph, keep_graph, allow_unused=True
         )
@@ -108,13 +130,6 @@ def _densified(sparse: Tensor) -> Tensor:
     # `to_dense` loses a single value that has stride 0, as the gradient of a sum has.
     sparse = sparse.coalesce()
     return sparse.values().new_zeros(sparse.shape).index_put(tuple(sparse.indices()), sparse.values())
-
-
-def is_differentiated(tensor: Tensor) -> bool:
-    """Whether a derivative, of either mode, may flow through what is now computed from the tensor."""
-    if _torch.forward_mode_is_active():
-        return has_gradient(tensor) and not tangents_are_stopped()
-    return torch.is_grad_enabled() and requires_grad(tensor)
 
 
 def has_gradient(value: Any) -> bool:
@@ -137,20 +152,10 @@ def autocast_settings() -> dict[str, torch.dtype]:
     return {d: torch.get_autocast_dtype(d) for d in devices if torch.is_autocast_enabled(d)}
 
 
-def _has_other_leaves(outputs: Iterable[Tensor], known: set[int]) -> bool:
-    pending: list[Any] = [output.grad_fn for output in outputs]
-    if any(t.requires_grad and t.grad_fn is None and id(t) not in known for t in outputs):
-        return True
-    seen = {None}
-    while pending:
-        node = pending.pop()
-        if node not in seen:
-            seen.add(node)
-            if edges := node.next_functions:
-                pending += [parent for parent, _ in edges]
-            elif id(leaf := getattr(node, "variable", None)) not in known and not hasattr(leaf, _RETIRED):
-                return True
-    return False
+def _has_other_leaves(outputs: Sequence[Tensor], known: set[int]) -> bool:
+    leaves: list[Any] = [tensor for tensor in outputs if tensor.requires_grad and tensor.grad_fn is None]
+    leaves += [getattr(node, "variable", None) for node, edges in graph.nodes(outputs).items() if not edges]
+    return any(id(leaf) not in known and not hasattr(leaf, _RETIRED) for leaf in leaves)
 
 
 def record(
@@ -176,9 +181,8 @@ def record(
             result = watcher.run(lambda: function(given))
             if isinstance(result, Outcome):
                 return result
-            scope.inspect(tensor_leaves(result), watcher)
-            if scope.keeps_graph and watcher.used_fused_kernel:
-                return Restart({SMOOTH})
+            if restart := scope.inspect(tensor_leaves(result), watcher):
+                return restart
             finished = finish(scope, tracked, result[0])
             output, aux = map_tensor_leaves(scope.release, result)
             return output, aux, finished

@@ -45,7 +45,7 @@ def vmap(
 
     @transformed(f)
     def mapped(*args: P.args, **kwargs: P.kwargs) -> Any:
-        stacked, loop_reason = map_over(f, Batch(args, in_axes, kwargs), chunk_size)
+        stacked, loop_reason = map_over(f, Batch(args, in_axes, kwargs, may_be_empty=True), chunk_size)
         if loop_reason:
             warn(f"vmap ran the plain loop, which is right but slow, because {loop_reason}")
         return _place_axes(stacked, out_axes)
@@ -77,6 +77,8 @@ class _Collected(MapWatcher):
 
 def map_over(f: Callable[..., Any], batch: Batch, chunk_size: int | None = None) -> tuple[Tree, str | None]:
     """The results stacked on axis 0, and why the loop had to run, if it did."""
+    if not batch.size:
+        return map_tensor_leaves(lambda tensor: tensor[:0], _alone(f, batch.made_up(), 0)), None
     is_collected = any(isinstance(watcher, Collector) for watcher in running.watchers)
     if is_collected and batch.size == 1:
         return _alone(f, batch, 0), None
@@ -85,7 +87,7 @@ def map_over(f: Callable[..., Any], batch: Batch, chunk_size: int | None = None)
     results: list[Tree] = []
     loop_reason = None
     for chunk in chunks(batch.size, chunk_size):
-        done = cover(f, chunk, at_once, functools.partial(_in_loop, f, batch))
+        done = cover(f, batch, chunk, at_once, functools.partial(_in_loop, f, batch))
         groups += done.groups
         results += done.results
         loop_reason = loop_reason or done.loop_reason
@@ -130,7 +132,7 @@ def _in_loop(f: Callable[..., Any], batch: Batch, indices: Indices) -> Tree:
 def _alone(f: Callable[..., Any], batch: Batch, index: int) -> Tree:
     # Copies, since `as_strided` counts from the start of the storage.
     tensors = [
-        t if axis is None else t.select(axis, index).clone()
+        t if axis is None else (t.unbind()[index] if t.is_nested else t.select(axis, index)).clone()
         for t, axis in zip(batch.tensors, batch.axes, strict=True)
     ]
 
@@ -153,6 +155,8 @@ def _place_axes(stacked: Tree, out_axes: Axes) -> Tree:
         if not isinstance(leaf, Tensor):
             return leaf
         if axis is None:
+            if not len(leaf):
+                raise ValueError(f"out_axes is None for the result at {place(path)}, but the batch is empty.")
             if leaf.stride(0) and not torch.allclose(leaf, leaf[0], rtol=0, atol=0, equal_nan=True):
                 raise ValueError(
                     f"out_axes is None for the result at {place(path)}, but it differs between examples. "

@@ -237,7 +237,6 @@ def test_no_leaves_and_empty_leaves(x):
             'argument 2 at "y" has 2',
         ),
         (lambda p, x: fgrad.per_example_grad(loss)(p, x, [1, 2]), ValueError, "argument 2 lists 2"),
-        (lambda p, x: fgrad.per_example_grad(loss)(p, x[:0]), ValueError, "batch is empty: argument 1"),
         (lambda p, x: fgrad.per_example_grad(loss)(p), ValueError, "nothing to map"),
         (lambda p, x: fgrad.per_example_grad(loss)(p, x, x[0, 0]), ValueError, "argument 2.*None in in_axes"),
         (lambda p, x: fgrad.per_example_grad(loss)(p, x, np.array(["a"] * 5)), TypeError, "NumPy array"),

@@ -1,5 +1,7 @@
 import collections
+import gc
 import random
+import weakref
 
 import pytest
 import torch
@@ -96,7 +98,7 @@ def test_bad_calls(call, error, message):
 WRITES = [
     lambda t: t.data.mul_(2),
     lambda t: t.detach().view(-1)[1:].zero_(),
-    lambda t: t.detach().__setitem__(0, 5),
+    lambda t: t.detach().__setitem__((..., 0), 5),
     lambda t: torch.add(t.detach(), 1, out=t.detach()),
     lambda t: F.relu(t.detach(), inplace=True),
     lambda t: t.detach().numpy().fill(3),
@@ -161,3 +163,43 @@ def test_a_gradient_penalty_through_fused_attention():
     assert_close(
         fgrad.grad(loss)(w, x), fgrad.grad(loss)(w, x, lambda q, k, v: (q @ k.mT / 2).softmax(-1) @ v)
     )
+
+
+def test_autocast_keeps_no_weight_after_the_call():
+    seen = []
+
+    def loss(w, x):
+        seen.append(weakref.ref(w))
+        return (x @ w).float().sum()
+
+    with torch.autocast("cpu", torch.bfloat16):
+        fgrad.value_and_grad(loss)(torch.randn(3, 2), torch.ones(4, 3))
+        fgrad.jacrev(loss)(torch.randn(3, 2), torch.ones(4, 3))
+        gc.collect()
+        assert [ref() for ref in seen] == [None, None]
+
+
+def test_plain_backward_reaches_what_only_a_hook_closes_over():
+    scale = torch.tensor(3.0, requires_grad=True)
+
+    def loss(x):
+        y = x * 1
+        y.register_hook(lambda g: g * scale)
+        return y.square().sum()
+
+    fgrad.grad(loss)(torch.tensor([1.0, 2.0])).sum().backward()
+    assert scale.grad == 6
+
+
+@pytest.mark.parametrize("outer", [fgrad.jacrev, fgrad.hessian])
+def test_a_checkpoint_recomputes_an_inner_grad_as_it_first_ran(outer):
+    def block(x):
+        def hooked(z):
+            y = z * 2
+            y.register_hook(lambda g: g * x)
+            return y.cos().sum()
+
+        return fgrad.grad(hooked)(torch.ones(2)).exp().sum()
+
+    x = torch.randn(2)
+    torch.testing.assert_close(outer(fgrad.checkpoint(block))(x), outer(block)(x))

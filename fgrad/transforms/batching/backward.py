@@ -12,6 +12,7 @@ from torch import Tensor
 from fgrad import _torch
 from fgrad.calls.operands import SETS_REQUIRES_GRAD, Args, Func, Kwargs, getter, name_of, operands, setter
 from fgrad.calls.watcher import Outcome, Plan
+from fgrad.errors import tolerating
 from fgrad.transforms.batching.watcher import HANDLERS, MapWatcher, registers
 
 
@@ -147,10 +148,9 @@ def _resume(first: _torch.VmapLevel, hook: Callable[[Tensor], Tensor], examples:
     """Backward runs after the map has ended. Enter it again, so that the hook can use its closure."""
     with _torch.VmapLevel(first.size) as level:
         watcher = _Resumed(level, first, [examples], set())
-        try:
+        result: Tensor | Outcome = Outcome()
+        with tolerating():
             result = watcher.run(lambda: hook(level.wrap(examples)))
-        except Exception:
-            return Outcome()
     return result if isinstance(result, Outcome) else level.unwrap(result)
 
 

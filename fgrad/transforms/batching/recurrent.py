@@ -10,8 +10,8 @@ from torch import Tensor
 from fgrad import _torch
 from fgrad.calls import recurrent
 from fgrad.calls.operands import Func, map_tensors, tensors_in
+from fgrad.calls.tangents import is_differentiated
 from fgrad.transforms.batching.watcher import HANDLERS, REWRITES, MapWatcher, registers
-from fgrad.transforms.reverse import is_differentiated
 
 
 def _spelled_out(kernel: Func, watcher: MapWatcher, *args: Any) -> Any:

@@ -20,6 +20,7 @@ def _common_value(func: Func, watcher: MapWatcher, tensor: Tensor) -> Any:
     with level.suspended():
         values = level.unwrap(level.peel(tensor)).detach()
         labels = (values != 0 if name_of(func) in ("__bool__", "is_nonzero") else values).tolist()
+        watcher.has_shown_examples = True
         if labels.count(labels[0]) < len(labels):
             watcher.require_agreement([repr(label) for label in labels], "a value")  # as text, NaN equals NaN
         return func(values[0])

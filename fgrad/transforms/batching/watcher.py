@@ -24,7 +24,7 @@ from fgrad.calls.operands import (
     written,
 )
 from fgrad.calls.watcher import Outcome, Plan, Watcher
-from fgrad.errors import summary, users_line, users_place
+from fgrad.errors import is_out_of_memory, is_own_bug, relays, summary, users_line, users_place
 
 T = TypeVar("T")
 
@@ -59,12 +59,16 @@ class Split(Outcome):
 @dataclass
 class Unsupported(Outcome):
     reason: str
+    bug: Exception | None = None  # of fgrad's, unless the loop shows that the user's code is at fault
 
     @classmethod
     def because(cls, error: Exception) -> Unsupported:
         if "KeyboardInterrupt" in str(error):  # TorchScript, which some of torch's rules use, wraps it
             raise KeyboardInterrupt from None
-        return cls(f"the code at {users_line(error)} fails under vmap ({summary(error)})")
+        if is_out_of_memory(error):  # the loop, with a whole gradient for each example, would need more
+            raise error
+        reason = f"the code at {users_line(error)} fails under vmap ({summary(error)})"
+        return cls(reason, error if is_own_bug(error) else None)
 
 
 # Both are called, as `handler(watcher, *args, **kwargs)`, only if an operand differs between examples, and
@@ -98,6 +102,8 @@ class MapWatcher(Watcher):
         # Storage whose write a shortcut skipped: a read would be stale. To what may still read it.
         self.unwritten: dict[int, Hashable] = {}
         self.hooks = 0  # on gradients
+        # Python has read the examples, so a tensor that is not mapped may yet have been made from them.
+        self.has_shown_examples = False
 
     def run(self, function: Callable[[], T]) -> T | Outcome:
         with _torch.requires_grad_allowed():
@@ -107,6 +113,7 @@ class MapWatcher(Watcher):
         self.abandon(Unsupported(f"the code at {users_line()} {what}"))
 
     def require_agreement(self, labels: Sequence[Hashable], what: str) -> None:
+        self.has_shown_examples = True
         if len(set(labels)) > 1:
             self.abandon(Split(labels, f"{what} at {users_line()}"))
 
@@ -134,6 +141,7 @@ class MapWatcher(Watcher):
                 self.outcome = Unsupported.because(error)
             raise
 
+    @relays
     def call(self, func: Func, args: Args, kwargs: Kwargs) -> Any:
         tensors = operands(args, kwargs)
         is_mapped = any(map(self.level.holds, tensors))
@@ -154,6 +162,7 @@ class MapWatcher(Watcher):
             return map_tensors(lambda part: self.note_new(func, part, tensors), result)
         return self.note_new(func, result, tensors) if isinstance(result, Tensor) else result
 
+    @relays
     def call_mapped(
         self, func: Func, args: Args, kwargs: Kwargs, tensors: list[Tensor], targets: list[Tensor]
     ) -> Any:
@@ -170,7 +179,7 @@ class MapWatcher(Watcher):
         try:
             return func(*args, **kwargs)
         except (RuntimeError, TypeError) as error:
-            if not self.level.is_innermost or isinstance(error, torch.OutOfMemoryError):
+            if not self.level.is_innermost or is_out_of_memory(error):
                 raise
         return self.one_by_one(func, args, kwargs)
 
@@ -208,6 +217,7 @@ class MapWatcher(Watcher):
         each = torch.ones(self.level.size, dtype=torch.bool, device=shared.device)
         return torch.where(self.level.wrap(self.level.peel(each)), shared, shared)
 
+    @relays
     def one_by_one(self, func: Func, args: Args, kwargs: Kwargs) -> Any:
         """Run one operation on each example in turn. The rest of the function stays vectorised."""
         level = self.level

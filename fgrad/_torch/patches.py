@@ -1,0 +1,103 @@
+"""The one patcher: it routes to fgrad the calls that no mode can see."""
+
+from __future__ import annotations
+
+import collections
+import functools
+import random
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.utils.checkpoint
+
+_Func = Callable[..., Any]
+
+_warn_of_vmap_fallback: Any = vars(torch._C._functorch)["_set_vmap_fallback_warning_enabled"]
+
+_lock = threading.RLock()
+_users: collections.Counter[tuple[object, str]] = collections.Counter()
+_originals: dict[tuple[object, str], Any] = {}
+
+
+class Patches:
+    """Replaces attributes while any thread is inside. Each row is `(owner, name, replacement of original)`.
+
+    A replacement must act as the original does for threads that are not running fgrad.
+    """
+
+    def __init__(self, *rows: tuple[object, str, _Func]) -> None:
+        self._rows = rows
+
+    def __enter__(self) -> None:
+        with _lock:
+            for owner, name, replacement in self._rows:
+                _users[owner, name] += 1
+                if _users[owner, name] == 1:
+                    original = _originals[owner, name] = vars(owner)[name]
+                    setattr(owner, name, replacement(original))
+
+    def __exit__(self, *error: object) -> None:
+        with _lock:
+            for owner, name, _ in self._rows:
+                _users[owner, name] -= 1
+                if not _users[owner, name]:
+                    setattr(owner, name, _originals.pop((owner, name)))
+                    del _users[owner, name]
+
+
+class Interception(Patches):
+    """Each handler gets the original, then its arguments. `on_entropy` is told of seeds from the system."""
+
+    def __init__(
+        self,
+        *,
+        on_function: _Func,
+        on_checkpoint: _Func,
+        on_cond: _Func,
+        on_compile: _Func,
+        on_entropy: _Func,
+    ) -> None:
+        def function_apply(apply: Any) -> Any:
+            def routed_apply(function: type, /, *args: Any, **kwargs: Any) -> Any:
+                return on_function(apply.__get__(None, function), function, *args, **kwargs)
+
+            return classmethod(routed_apply)
+
+        def read_entropy(original: _Func, count: int) -> Any:
+            on_entropy()
+            return original(count)
+
+        def seed(original: _Func) -> _Func:
+            def seeded(generator: random.Random, a: Any = None, version: int = 2) -> None:
+                if a is None:
+                    on_entropy()
+                original(generator, a, version)
+
+            return seeded
+
+        def through(handler: _Func) -> _Func:
+            return lambda original: functools.partial(handler, original)
+
+        name = "_checkpoint_without_reentrant_generator"
+        name = f"{name}_impl" if hasattr(torch.utils.checkpoint, f"{name}_impl") else name
+        super().__init__(
+            (torch.autograd.Function, "apply", function_apply),
+            (torch.utils.checkpoint, name, through(on_checkpoint)),
+            (torch, "cond", through(on_cond)),
+            (torch, "compile", through(on_compile)),
+            (random, "_urandom", through(read_entropy)),  # NumPy seeds itself through it too
+            (random.Random, "seed", seed),
+        )
+
+    def __enter__(self) -> None:
+        with _lock:
+            super().__enter__()
+            # torch's own loop over one operation is right, and no user can act on its warning.
+            _warn_of_vmap_fallback(False)
+
+    def __exit__(self, *error: object) -> None:
+        with _lock:
+            super().__exit__(*error)
+            _warn_of_vmap_fallback((torch, "cond") not in _users)

@@ -1,0 +1,53 @@
+"""Refusing a loss that only compares examples with each other, and so has nothing to say of one alone."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from fgrad import _torch
+from fgrad.errors import tolerating
+from fgrad.per_example.engine import Block, Problem
+from fgrad.per_example.leaf import add_up
+from fgrad.per_example.terms import wide
+
+
+def refuse_constant_loss(problem: Problem, first: Block) -> None:
+    """`first` holds the first examples. Unless their losses are all alike, this costs one comparison."""
+    if problem.examples.size < 2:
+        return
+    with _torch.untraced(), torch.no_grad():
+        if not (_torch.is_readable(first.loss) and _are_alike(first.loss)):
+            return
+        is_constant = False
+        with tolerating():  # the loss may take single examples only
+            block = first if len(first.loss) > 1 else problem.block(range(2))
+            is_constant = _are_alike(block.loss) and _misses_the_batch_gradient(problem, block)
+    if is_constant:
+        raise ValueError(
+            "The loss of one example alone does not depend on that example, but the loss of the batch does, "
+            "as with in-batch negatives or a ranking loss. So the per-example gradients would be zero, or "
+            "all the same. Pass the negatives as a further argument, with None in in_axes if all share them."
+        )
+
+
+def _are_alike(losses: Tensor) -> bool:
+    low, high = torch.stack(losses.aminmax()).tolist()
+    return not high - low > 1e-5 * (1 + abs(high))  # NaN, as from a mean over no pairs, tells nothing apart
+
+
+def _misses_the_batch_gradient(problem: Problem, block: Block) -> bool:
+    """Without coupling, putting the first example in the others' places changes no more than they differ."""
+    size = len(block.loss)
+    whole, repeated = (
+        [
+            wide(torch.zeros_like(t) if g is None else g)
+            for t, g in zip(problem.params.marked, grads, strict=True)
+        ]
+        for grads in (problem.ordinary(indices)[2] for indices in (range(size), [0] * size))
+    )
+    change = [a - b.nan_to_num(0, 0, 0) for a, b in zip(whole, repeated, strict=True)]
+    moved, scale = (sum(float(g.norm()) ** 2 for g in grads) for grads in (change, whole))
+    along = add_up(leaf.dot(g[None]).real.cpu() for leaf, g in zip(block.leaves, change, strict=True))
+    rounding = max(torch.finfo(tensor.dtype).eps for tensor in (block.loss, *problem.params.marked))
+    return moved > rounding * scale and moved > 100 * float((along - along[0]).abs().sum())

@@ -1,0 +1,71 @@
+"""Noting the arguments of the `autograd.Function`s that torch runs itself, for their second derivatives."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from fgrad import _torch
+from fgrad._torch import graph
+from fgrad._torch.patches import Patches
+from fgrad.calls.operands import Args, Kwargs
+from fgrad.calls.watcher import Context, Plan, running
+from fgrad.transforms.second_order import Call
+
+_OBSERVED = "fgrad_is_observed"
+
+
+@dataclass(frozen=True)
+class Observe(Context):
+    """Its `apply` may have been bound too early to be routed, but torch looks up its forward each time."""
+
+    function: Any
+
+    def make(self) -> Patches:
+        name = "setup_context" if _torch.has_setup_context(self.function) else "forward"
+        owner = next(cls for cls in self.function.__mro__ if name in vars(cls))
+
+        def observed(original: Any) -> Any:
+            method = original.__get__(None, owner)
+
+            @functools.wraps(method)
+            def with_note(ctx: Any, *args: Any, **kwargs: Any) -> Any:
+                if running.watchers and (made_by := graph.function_of(ctx)):
+                    function = made_by if issubclass(made_by, owner) else self.function
+                    _note(ctx, function, *((args, kwargs) if name == "forward" else (args[0], {})))
+                return method(ctx, *args, **kwargs)
+
+            return staticmethod(with_note)
+
+        return Patches((owner, name, observed))
+
+
+def is_users(function: Any) -> bool:
+    return function is not None and not function.__module__.startswith(("fgrad.", "torch."))
+
+
+def unobserved(outputs: Iterable[Tensor]) -> Plan:
+    """What a run needs in order to observe every Function that these depend on."""
+    functions = (graph.function_of(node) for node in graph.nodes(outputs) if not hasattr(node, _OBSERVED))
+    return {Observe(function) for function in functions if is_users(function)}
+
+
+def _note(node: Any, function: Any, args: Args, kwargs: Kwargs) -> None:
+    if hasattr(node, _OBSERVED) or not any(node.needs_input_grad):
+        return
+    setattr(node, _OBSERVED, True)
+    node.register_hook(
+        functools.partial(_after_backward, Call.of(function, args, kwargs, node.needs_input_grad))
+    )
+
+
+def _after_backward(call: Call, found: Sequence[Any], cotangents: Sequence[Any]) -> tuple[Any, ...]:
+    """A hook gets an entry for each tensor argument only."""
+    remaining = iter(found)
+    spread = [next(remaining) if isinstance(arg, Tensor) else None for arg in call.args]
+    results = call.differentiable(spread, cotangents)
+    return tuple(result for result, arg in zip(results, call.args, strict=False) if isinstance(arg, Tensor))

@@ -1,0 +1,79 @@
+"""Each example gets its own draws from NumPy and `random`."""
+
+import functools
+import random
+import threading
+import types
+
+import numpy as np
+import pytest
+import torch
+
+import fgrad
+
+GLOBAL = np.random.default_rng(0)
+
+
+def held(generator, draw):
+    return lambda: draw(generator)
+
+
+DRAWS = {
+    "numpy": lambda: np.random.rand(),
+    "a spare normal value": lambda: np.random.randn(),
+    "random": lambda: random.gauss(0, 1),
+    "a global generator": lambda: GLOBAL.normal(),
+    "a RandomState": held(np.random.RandomState(0), lambda generator: generator.beta(2, 2)),
+    "in an object": held(types.SimpleNamespace(rng=[random.Random(0)]), lambda o: o.rng[0].random()),
+    "a bound method": functools.partial(np.random.default_rng(1).uniform, 0, 1),
+    "a bound method in C": random.Random(1).random,
+    "unseeded": lambda: np.random.default_rng().random(),
+    "an unseeded Random": lambda: random.Random().random(),
+    "the system": random.SystemRandom().random,
+}
+
+
+@pytest.mark.parametrize("name", DRAWS)
+def test_examples_do_not_share_a_draw(name):
+    draw, x = DRAWS[name], torch.ones(6, 1, dtype=torch.float64)
+    with pytest.warns(fgrad.FgradWarning, match="it draws from"):
+        assert len(fgrad.vmap(lambda x: x * draw())(x).unique()) == 6
+    with pytest.warns(fgrad.FgradWarning, match="it draws from"):
+        each = fgrad.per_example_grad(lambda w, x: (x @ w).sum() * draw())(x[0], x)
+    assert len(each.dense().unique()) == 6
+
+
+class Noisy(torch.nn.Linear):
+    def forward(self, x):
+        return super().forward(x * GLOBAL.random())
+
+
+@pytest.mark.filterwarnings("ignore:.*it draws from")
+def test_a_generator_in_an_argument_or_behind_a_model():
+    x = torch.ones(6, 1)
+    assert (
+        len(fgrad.vmap(lambda x, rng: x * rng.random(), (0, None))(x, np.random.default_rng(0)).unique()) == 6
+    )
+    apply, params, _ = fgrad.nn.make_functional(torch.nn.Sequential(Noisy(1, 1)))
+    each = fgrad.per_example_grad(lambda params, x: apply(params, x).sum())(params, x)
+    assert len(each.dense()["0.weight"].unique()) == 6
+
+
+@pytest.mark.filterwarnings("ignore:.*it draws from")
+@pytest.mark.parametrize("threads", [1, 2])
+def test_the_draws_are_the_loops_unless_another_thread_may_have_seen_some(monkeypatch, threads):
+    monkeypatch.setattr(threading, "active_count", lambda: threads)
+    ours, theirs = np.random.default_rng(3), np.random.default_rng(3)
+    found = fgrad.vmap(lambda x: x + ours.random())(torch.zeros(4, dtype=torch.float64))
+    assert found.tolist() == theirs.random(6).tolist()[0 if threads == 1 else 2 :][:4]
+
+
+def test_draws_that_every_example_would_repeat_stay_vectorised():
+    def seeded(x):
+        np.random.seed(4)
+        return x + np.random.rand() + np.random.default_rng(5).random()
+
+    noise = functools.cache(lambda: random.random())
+    x = torch.zeros(4)
+    torch.testing.assert_close(fgrad.vmap(seeded)(x), seeded(x))
+    torch.testing.assert_close(fgrad.vmap(lambda x: x + noise())(x), x + noise())
