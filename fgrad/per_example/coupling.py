@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
+import weakref
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -11,13 +15,21 @@ from fgrad.per_example.engine import Block, Problem
 from fgrad.per_example.leaf import add_up
 from fgrad.per_example.terms import wide
 
+# Losses that have told examples apart on a device. They are not looked at again, since each look is a wait.
+_varying: weakref.WeakSet[Any] = weakref.WeakSet()
+
 
 def refuse_constant_loss(problem: Problem, first: Block) -> None:
     """`first` holds the first examples. Unless their losses are all alike, this costs one comparison."""
-    if problem.examples.size < 2:
+    if problem.examples.size < 2 or (not first.loss.is_cpu and any(problem.loss is f for f in _varying)):
         return
     with _torch.untraced(), torch.no_grad():
-        if not (_torch.is_readable(first.loss) and _are_alike(first.loss)):
+        if not _torch.is_readable(first.loss):
+            return
+        if not _are_alike(first.loss):
+            if not first.loss.is_cpu:
+                with contextlib.suppress(TypeError):  # no weak references
+                    _varying.add(problem.loss)
             return
         is_constant = False
         with tolerating():  # the loss may take single examples only
@@ -32,7 +44,8 @@ def refuse_constant_loss(problem: Problem, first: Block) -> None:
 
 
 def _are_alike(losses: Tensor) -> bool:
-    low, high = torch.stack(losses.aminmax()).tolist()
+    with _torch.functions_unwatched(), _torch.Suspension(1):
+        low, high = torch.stack(_torch.raw(losses).detach().aminmax()).tolist()
     return not high - low > 1e-5 * (1 + abs(high))  # NaN, as from a mean over no pairs, tells nothing apart
 
 
