@@ -1,7 +1,7 @@
 """Runs torch's own table of operators through the transforms, against plain autograd in float64.
 
 python -m benchmarks.operator_sweep                  # every sample of every operator
-python -m benchmarks.operator_sweep --samples 2      # as the slow test does
+python -m benchmarks.operator_sweep --samples 2      # a few samples of each
 python -m benchmarks.operator_sweep roll as_strided  # some operators
 """
 
@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import argparse
 import collections
-import contextlib
 import functools
 import json
 import math
@@ -23,9 +22,10 @@ from torch import Tensor
 
 import fgrad
 from fgrad import _torch
+from fgrad.calls.draws import MissingKeyError
 from fgrad.calls.operands import map_tensors, tensors_in
 
-SCALES = torch.tensor([1.0, 0.9, 0.8], dtype=torch.float64)  # one for each example
+SCALES = torch.tensor([1.0, 0.913, 0.827], dtype=torch.float64)  # by example; round ones would make ties
 TOLERANCE = 1e-7
 MAX_ENTRIES = 20_000
 
@@ -108,6 +108,9 @@ class Case:
     def loss(self, params: list[Tensor], scale: Tensor) -> Tensor:
         return (self.predict(params, scale) - 0.5).square().sum() / 2
 
+    def mean_loss(self, params: list[Tensor]) -> Tensor:
+        return sum(self.loss(params, scale) for scale in SCALES.split(1)) / len(SCALES)
+
     @functools.cached_property
     def leaves(self) -> list[Tensor]:
         if not any(param.numel() for param in self.params):
@@ -133,23 +136,24 @@ class Case:
     def hessian_products(self) -> list[list[Tensor]]:
         leaves = self.leaves
         slopes = plain(
-            lambda: gradient(sum(self.loss(leaves, s) for s in SCALES.split(1)), leaves, create_graph=True),
+            lambda: gradient(self.mean_loss(leaves), leaves, create_graph=True),
             "no derivative in torch",
         )
         return plain(
-            lambda: [gradient(inner(slopes, v) / len(SCALES), leaves) for v in self.vectors],
+            lambda: [gradient(inner(slopes, v), leaves) for v in self.vectors],
             "no second derivative in torch",
         )
 
-    def by_differences(self) -> list[Tensor]:
-        """Hessian products from torch's first derivatives."""
+    def differences(self, function: Callable[[list[Tensor]], list[Tensor]]) -> list[list[Tensor]]:
+        """Its derivative along each vector, with no autograd of its own."""
 
-        def slopes(vector: list[Tensor], step: float) -> list[Tensor]:
-            moved = [(p + step * v).requires_grad_() for p, v in zip(self.params, vector, strict=True)]
-            return gradient(sum(self.loss(moved, s) for s in SCALES.split(1)) / len(SCALES), moved)
+        def at(vector: list[Tensor], step: float) -> list[Tensor]:
+            return function(
+                [(p + step * v).requires_grad_() for p, v in zip(self.params, vector, strict=True)]
+            )
 
-        sides = [zip(slopes(v, 1e-6), slopes(v, -1e-6), strict=True) for v in self.vectors]
-        return self.expected([[(up - down) / 2e-6 for up, down in pairs] for pairs in sides])
+        sides = [zip(at(v, 1e-6), at(v, -1e-6), strict=True) for v in self.vectors]
+        return [[(up - down).detach() / 2e-6 for up, down in pairs] for pairs in sides]
 
     def products(self, kind: Callable[..., Any], loss: Callable[..., Tensor], data: Any) -> list[Tensor]:
         matrix = kind(loss, self.params, data, progress=False)
@@ -231,6 +235,11 @@ def check_perfect_fit(case: Case) -> Check:
     return _gauss_newton(case), lambda: case.products(fgrad.curvature.hessian, loss, SCALES)
 
 
+def check_jacrev(case: Case) -> Check:
+    """Only the cotangents are mapped."""
+    return stacked(case.rows[:2]), lambda: fgrad.jacrev(case.predict)(case.params, SCALES[:1])
+
+
 def check_linearize(case: Case) -> Check:
     check_hessian(case)  # it takes reverse mode twice
     want = torch.stack([inner(row, case.vectors[0]) for row in case.rows[:2]])
@@ -238,9 +247,28 @@ def check_linearize(case: Case) -> Check:
     return [want], lambda: [fgrad.linearize(predict, case.params)[1](case.vectors[0])]
 
 
+def check_jvp(case: Case) -> Check:
+    """Only the tangents are mapped."""
+    check_hessian(case)  # without a forward rule, it takes reverse mode twice
+    want = torch.stack([torch.stack([inner(row, v) for row in case.rows[:2]]) for v in case.vectors])
+    predict = functools.partial(case.predict, scale=SCALES[:1])
+    push = fgrad.vmap(lambda v: fgrad.jvp(predict, (case.params,), (v,))[1])
+    return [want], lambda: [push(stacked(case.vectors))]
+
+
+def by_differences(check: Callable[[Case], Check], case: Case) -> list[Tensor] | None:
+    """A second opinion, where fgrad does not use the formula of torch that it is compared with."""
+    if check is check_jvp:
+        return stacked(case.differences(lambda params: [case.predict(params, SCALES[:1])]))
+    if check is check_hessian:
+        return case.expected(case.differences(lambda params: gradient(case.mean_loss(params), params)))
+    return None
+
+
 CHECKS = {
     name.removeprefix("check_"): check for name, check in list(globals().items()) if name.startswith("check_")
 }
+_NEVER_MAPPED = (check_jacrev, check_linearize, check_jvp)  # their function runs outside vmap anyway
 
 
 def difference(got: list[Tensor], want: list[Tensor], rounding: float) -> str | None:
@@ -264,13 +292,15 @@ def verdict(check: Callable[[Case], Check], case: Case) -> tuple[str, str]:
     tolerance, case.ran_alone = case.tolerance, False
     try:
         fault = difference(got := ask(), want, tolerance)
-        if fault and check is check_hessian and not difference(got, case.by_differences(), tolerance):
-            return "right, and torch's double backward is not", ""
+        if fault and (other := by_differences(check, case)) and not difference(got, other, tolerance):
+            return "right by finite differences, where torch is not", ""
     except Exception as error:
+        if isinstance(error, MissingKeyError) and not any(t.numel() for t in want):
+            return "skipped: random", ""  # a draw of no numbers, which leaves no trace in torch
         fault = f"{type(error).__name__}: {' '.join(str(error).split())[:200]}"
     if fault:
         return "wrong", fault
-    return "right, by the loop" if case.ran_alone and check is not check_linearize else "right", ""
+    return "right, by the loop" if case.ran_alone and check not in _NEVER_MAPPED else "right", ""
 
 
 def unfit(info: Any, case: Case) -> str | None:
@@ -281,12 +311,10 @@ def unfit(info: Any, case: Case) -> str | None:
         return f"over {MAX_ENTRIES:,} entries"
     state = torch.get_rng_state()
     try:
-        with _torch.draws_refused():  # a draw of no numbers leaves the state as it is
+        with _torch.draws_refused():
             case.call([t.clone() for t in case.tensors])
     except Exception as error:
         return "random" if _torch.is_refused_draw(error) else "torch's loop fails"
-    with contextlib.suppress(Exception):  # `rrelu` draws only for negative entries
-        case.call([-t if t.is_floating_point() else t.clone() for t in case.tensors])
     return None if torch.equal(state, torch.get_rng_state()) else "random"
 
 

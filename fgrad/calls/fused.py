@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fgrad._torch.operators import aten_spellings
-from fgrad.calls import attention, cumulative, normalization, recurrent
+from fgrad.calls import attention, cumulative, normalization, recurrent, scalars  # noqa: F401
 from fgrad.calls.operands import Func, spellings
 
 
@@ -63,5 +63,6 @@ if hasattr(F, "linear_cross_entropy"):
 _FACTORIZING = ("det", "slogdet", "solve", "solve_ex", "tensorsolve", "householder_product")
 WRONG_IN_FORWARD_MODE = frozenset(
     spellings("det", "logdet", "slogdet", "triangular_solve", "scatter_reduce", "scatter_reduce_", "orgqr")
+    + spellings("cholesky_inverse")
     + [getattr(torch.linalg, name) for name in _FACTORIZING]
 )

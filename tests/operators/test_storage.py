@@ -80,5 +80,7 @@ def test_storage_whatever_the_layout_of_the_batch(name):
 def test_roll_of_a_scalar(roll):
     x = torch.randn(3, 5)
     torch.testing.assert_close(fgrad.vmap(fgrad.vmap(roll))(x), x)
+    for jacobian in fgrad.jacrev, fgrad.jacfwd:
+        torch.testing.assert_close(jacobian(lambda v: roll(v[0]) * x[0])(x[1])[:, 0], x[0])
     each = fgrad.per_example_grad(lambda w, x: roll((x @ w).sum()) * x.sum())(torch.ones(5), x)
     torch.testing.assert_close(each.dense(), x * x.sum(1, keepdim=True))

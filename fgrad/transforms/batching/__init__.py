@@ -8,7 +8,6 @@ from fgrad.transforms.batching import (  # noqa: F401
     memory,
     precision,
     recurrent,
-    scalars,
     sparse,
     storage,
     values,
