@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+import operator
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
+
+from fgrad import _torch
 
 _C: Any = torch._C
 
@@ -55,6 +58,23 @@ def autocast_dtype(tensor: Tensor) -> torch.dtype | None:
     return torch.get_autocast_dtype(kind) if is_on else None
 
 
+# ---------------------------------------------------------------- checks
+
+_VERSION = operator.attrgetter("_version")
+# Raises when the device gets to it, and stays in a traced graph.
+assert_later: Callable[[Tensor, str], None] = torch._assert_async
+
+
+def versions(tensors: Sequence[Tensor]) -> list[int]:
+    """How often each has been written to. A tensor that was made in inference mode does not count."""
+    with _torch.functions_unwatched():
+        tensors = tensors if _torch.current_level() is None else list(map(_torch.raw, tensors))
+        try:
+            return list(map(_VERSION, tensors))
+        except RuntimeError:
+            return [0 if tensor.is_inference() else tensor._version for tensor in tensors]
+
+
 # ---------------------------------------------------------------- modes
 
 
@@ -91,14 +111,14 @@ def refuse_fused_draws(is_watched: Callable[[], bool]) -> None:
     """Make `draws_refused` cover them too. torch itself uses that key, and is left alone."""
 
     def kernel(name: str, keys: Any, *args: Any, **kwargs: Any) -> Any:
-        operator = getattr(torch.ops.aten, name).default
-        schema = operator._schema.arguments
+        overload = getattr(torch.ops.aten, name).default
+        schema = overload._schema.arguments
         given = {a.name: a.default_value for a in schema}
         given |= dict(zip(given, args, strict=False)) | kwargs
         if is_watched() and all(given[switch] is None or given[switch] for switch in FUSED_DRAWS[name]):
             raise RuntimeError(f"{name} is one of the random operations inside of vmap.")
-        with _C.DisableTorchFunction():  # the modes have seen this call, or cannot
-            return operator.redispatch(keys.remove(_NO_DRAWS), *args, **kwargs)
+        with _torch.functions_unwatched():  # the modes have seen this call, or cannot
+            return overload.redispatch(keys.remove(_NO_DRAWS), *args, **kwargs)
 
     for name in FUSED_DRAWS:
         _KERNELS.impl(name, functools.partial(kernel, name), with_keyset=True)

@@ -159,9 +159,13 @@ def _device(options: dict[str, Any]) -> Any:
 
 
 def _require(holds: Tensor | bool, message: str) -> None:
-    """Checks what torch's own function would, except in values that are mapped over or traced."""
+    """Checks what torch's own function would, for all examples at once."""
     if isinstance(holds, Tensor):
-        holds = not _torch.is_readable(holds) or bool(holds.all())
+        with _torch.functions_unwatched(), _torch.Suspension(1):
+            holds = _torch.raw(holds).all()
+            if _torch.is_tracing():
+                return devices.assert_later(holds, message)
+            holds = not _torch.is_readable(holds) or bool(holds)
     if not holds:
         raise RuntimeError(message)
 

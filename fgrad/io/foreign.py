@@ -21,6 +21,7 @@ _PATTERNS = (
     "*.safetensors.index.json",
     "*.safetensors",
     "pytorch_model.bin",
+    "adapter_model.bin",
     "*index.json",
     "*.pt",
     "*.pth",

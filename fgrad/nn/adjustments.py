@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-import inspect
+import types
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -21,9 +21,9 @@ def adjustments(
     for path, module in model.named_modules():
         if _torch.weak_backward_hooks(module):
             yield path, _keep_alive
-        is_encoder = inspect.getattr_static(module, "forward") is nn.TransformerEncoder.forward
-        if is_encoder and getattr(module, "use_nested_tensor", False):
-            is_frozen = not any(map(is_trained, module.get_submodule("layers.0").parameters()))
+        if isinstance(module, nn.TransformerEncoder) and getattr(module, "use_nested_tensor", False):
+            first = (p for name, p in module.named_parameters() if name.startswith("layers.0."))
+            is_frozen = not any(map(is_trained, first))
             yield path, functools.partial(_zero_padding, is_frozen)
 
 
@@ -35,17 +35,31 @@ def _keep_alive(module: nn.Module) -> None:
 
 
 def _zero_padding(was_frozen: bool, encoder: Any) -> None:
+    encoder.use_nested_tensor, encoder.fgrad_was_frozen = False, was_frozen
+    cls: Any = type(encoder)
+    if cls is nn.TransformerEncoder:
+        vars(encoder).setdefault("forward", types.MethodType(_Padding.forward, encoder))
+    else:
+        encoder.__class__ = _with_padding(cls)
+
+
+@functools.lru_cache(maxsize=64)
+def _with_padding(cls: type) -> type:
+    """A class like `cls`, whose `super().forward` is ours."""
+    return type(cls.__name__, (cls, _Padding), {"__module__": cls.__module__})
+
+
+class _Padding(nn.TransformerEncoder):
     """Where it needs no gradient, torch's encoder skips padding and gives zeros there. A mode stops that."""
-    encoder.use_nested_tensor = False
 
     def forward(
-        src: Tensor, mask: Any = None, src_key_padding_mask: Any = None, is_causal: Any = None
+        self: Any, src: Tensor, mask: Any = None, src_key_padding_mask: Any = None, is_causal: Any = None
     ) -> Any:
-        first = encoder.layers[0]
-        needs_graph = torch.is_grad_enabled() and (not was_frozen or requires_grad(src))
+        first = self.layers[0]
+        needs_graph = torch.is_grad_enabled() and (not self.fgrad_was_frozen or requires_grad(src))
         is_fast = torch.backends.mha.get_fastpath_enabled() and not torch.is_autocast_enabled()
         run = functools.partial(
-            nn.TransformerEncoder.forward, encoder, src, mask, src_key_padding_mask, is_causal
+            nn.TransformerEncoder.forward, self, src, mask, src_key_padding_mask, is_causal
         )
         if (
             needs_graph
@@ -57,13 +71,11 @@ def _zero_padding(was_frozen: bool, encoder: Any) -> None:
         ):
             return run()
         padding = src_key_padding_mask != 0
-        if getattr(encoder, "mask_check", True):  # only if all of it comes last
+        if getattr(self, "mask_check", True):  # only if all of it comes last
             padding = padding & (padding[:, 1:] >= padding[:, :-1]).all()
-        norm, encoder.norm = encoder.norm, None
+        norm, self.norm = self.norm, None
         try:
             output = run().masked_fill(padding[..., None], 0)
         finally:
-            encoder.norm = norm
+            self.norm = norm
         return output if norm is None else norm(output)
-
-    encoder.forward = forward

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from fgrad import _torch
+from fgrad.nn.generators import is_generator
 from fgrad.nn.survey import (
     MEMOIZED,
     MUTABLE,
@@ -43,6 +44,7 @@ class Blueprint:
         self._last_steps: list[_Step] = []  # other objects, which copy from their filled __dict__
         self._hashing_steps: list[_Step] = []  # containers whose keys must be complete
         self._root = 0
+        self._generators: list[int] = []
 
     @classmethod
     def of(cls, survey: Survey) -> tuple[Blueprint, list[Tensor]]:
@@ -51,7 +53,8 @@ class Blueprint:
         planner.blueprint._root = planner.places[id(survey.model)]
         return planner.blueprint, planner.tensors
 
-    def build(self, tensors: Sequence[Tensor]) -> Any:
+    def build(self, tensors: Sequence[Tensor]) -> tuple[Any, list[Any]]:
+        """The model, and the generators in it."""
         built: list[Any] = [*tensors, *[shell() for shell in self._shells]]
         for step in self._steps:
             step(built)
@@ -61,7 +64,7 @@ class Blueprint:
             object.__setattr__(built[owner], "__dict__", built[attributes])
         for step in (*self._last_steps, *self._hashing_steps):
             step(built)
-        return built[self._root]
+        return built[self._root], [built[place] for place in self._generators]
 
 
 class _Planner:
@@ -76,6 +79,7 @@ class _Planner:
         self.places = {id(item): place for place, item in enumerate([*self.tensors, *shells])}
         for item in items:
             self._place(item)
+        blueprint._generators = [self.places[id(item)] for item in shells if is_generator(item)]
         blueprint._shells = [self._shell(item) for item in shells]
 
     def _place(self, item: Any) -> None:
@@ -97,6 +101,8 @@ class _Planner:
 
     def _shell(self, item: Any) -> Callable[[], Any]:
         place, children = self.places[id(item)], self._survey.children[id(item)]
+        if isinstance(item, torch.Generator):  # a deep copy goes through tensors, which a transform claims
+            return item.clone_state().clone_state
         if is_opaque(item):
             return functools.partial(copy.deepcopy, copy.deepcopy(item))
         if isinstance(item, MUTABLE):

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Iterable, Mapping
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -33,6 +35,7 @@ class Loader:
         tensors = {**dict(model.named_buffers()), **dict(model.named_parameters())}
         self._devices = {name: tensor.device for name, tensor in tensors.items()}
         persistent = {inventory.name_of(buffer) for buffer in _torch.persistent_buffers(model)}
+        self._adapters = {name for module in model.modules() for name in _adapters_of(module)}
         self._defaults: State = {}
         for name, entry in inventory.entries.items():
             # Old checkpoints lack it, and torch loads them.
@@ -54,6 +57,8 @@ class Loader:
         inventory = self._converted.inventory
         vacant = {_bare(name): name for name in inventory.vacant}
         filled = {vacant[_bare(key)]: stored.pop(key) for key in list(stored) if _bare(key) in vacant}
+        if (adapter := self._adapter_in(source)) is not None:
+            stored = _with_adapter(stored, adapter, inventory)
         names = _matched(stored, inventory)
         spare = {**self._defaults, **fallback}
         _check_names(names, spare, inventory, title)
@@ -79,6 +84,16 @@ class Loader:
             {name: tensor for name, tensor in state.items() if name in self.trainable},
             {name: tensor for name, tensor in state.items() if name not in self.trainable},
         )
+
+    def _adapter_in(self, source: Source) -> str | None:
+        """peft stores "default" in the folder that it is given, and each other adapter in one of its name."""
+        if len(self._adapters) == 1:
+            return next(iter(self._adapters))
+        if isinstance(source, Mapping) or not self._adapters:
+            return None
+        path = Path(source).absolute()
+        folder = (path if path.is_dir() else path.parent).name
+        return folder if folder in self._adapters else "default"
 
     def _compare(self, extra_state: dict[str, Any], state: State, title: str) -> None:
         """A state has no place for what `get_extra_state` returns, so `apply` keeps the model's own."""
@@ -130,6 +145,20 @@ def _is_extra_state(key: str) -> bool:
 def _bare(name: str) -> str:
     *path, last = name.split(".")
     return ".".join([*(segment for segment in path if segment not in _WRAPPER_SEGMENTS), last])
+
+
+def _adapters_of(module: nn.Module) -> Iterable[str]:
+    configs = getattr(module, "peft_config", None)
+    return configs if isinstance(configs, Mapping) else ()
+
+
+def _with_adapter(stored: dict[str, Any], adapter: str, inventory: Inventory) -> dict[str, Any]:
+    """peft leaves the adapter's name out of the names that it stores."""
+    known = {_bare(name) for name in (*inventory.entries, *inventory.aliases)}
+    own = re.escape(adapter)
+    pattern = re.compile(rf"\.modules_to_save\.{own}(?=\.)|(?<=_vector)\.{own}\.weight$|\.{own}(?=(\.\w+)?$)")
+    names = {short: name for name in known if (short := pattern.sub("", name)) not in known}
+    return {names.get(_bare(key), key): value for key, value in stored.items()}
 
 
 def _matched(keys: Iterable[str], inventory: Inventory) -> dict[str, str | None]:

@@ -81,6 +81,17 @@ class Apply(Shown):
         self._options = options
         self._loader = loader
 
+    def __copy__(self) -> Apply:
+        return self.using()
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Apply:
+        """Like a function, it never changes."""
+        return self
+
+    def __getstate__(self) -> dict[str, Any]:
+        self._converted.check_self_contained(self._options.method)
+        return vars(self)
+
     def __call__(self, state: Mapping[str, Tensor], /, *args: Any, **kwargs: Any) -> Any:
         return self._converted.run(self._options, state, args, kwargs)[0]
 

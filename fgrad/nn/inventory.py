@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import weakref
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -33,7 +33,7 @@ class Entry:
     hooks: Sequence[Callable[..., Any]]
     attributes: Mapping[str, Any]  # those that the user set on the tensor
     is_written_unseen: bool  # kernels write to buffers, and TorchScript to anything, where no mode sees it
-    original: weakref.ref[Tensor]
+    original: Callable[[], Tensor | None]  # a weak reference
 
     @functools.cached_property
     def is_plain(self) -> bool:
@@ -66,6 +66,11 @@ class Inventory:
             if not isinstance(module, torch.jit.ScriptModule)
             for name in _torch.vacant_buffers(module)
         ]
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy knows no original."""
+        entries = {name: replace(entry, original=_gone) for name, entry in self.entries.items()}
+        return vars(self) | {"entries": entries, "_names": {}, "identities": frozenset()}
 
     def _add(self, name: str, tensor: Tensor, is_parameter: bool) -> None:
         if nn.parameter.is_lazy(tensor):
@@ -202,6 +207,10 @@ class Inventory:
         else:
             hint = suggest(extra[0], missing or self.entries) or " Pass a flat dict with this model's names."
         return f"The state {' and '.join(problems)}.{hint}"
+
+
+def _gone() -> None:
+    return None
 
 
 def _described(entry: Entry) -> Tensor:

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import collections
+import contextlib
+import pickle
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -13,16 +15,20 @@ from torch import Tensor, nn
 from fgrad import _torch, tree
 from fgrad.calls.draws import Keys
 from fgrad.calls.operands import Args, Kwargs, requires_grad
-from fgrad.calls.watcher import Outcome, Plan, copies, running, until_done
+from fgrad.calls.watcher import Copy, Outcome, Plan, Restart, copies, running, until_done
 from fgrad.nn.adjustments import adjustments
 from fgrad.nn.blueprint import Blueprint
+from fgrad.nn.generators import SEEDED, GlobalSeeds, OwnGenerators
 from fgrad.nn.inventory import Entry, Inventory, State
 from fgrad.nn.looks import Look, add_attributes, attributes_of
 from fgrad.nn.loose import Constant, Part, View, constants_of
+from fgrad.nn.pickling import check_self_contained
 from fgrad.nn.strays import Strays
 from fgrad.nn.survey import ATOMS, Survey
 from fgrad.nn.watcher import TRACKED, ModelWatcher, Originals
-from fgrad.tree.display import suggest
+from fgrad.nn.writes import Marks, may_write_unseen
+from fgrad.transforms.closures import Closures
+from fgrad.tree.display import quoted, suggest
 
 Method = str | Callable[..., Any]
 
@@ -66,7 +72,13 @@ class Converted:
             for name, entry in inventory.entries.items()
         }
         self._looks = [*looks.values(), *(constant.look for constant in self._constants)]
-        strays = Strays(model, survey.objects.values(), inventory, find_view)
+        reached = list(survey.objects.values())
+        with contextlib.suppress(ReferenceError):  # a dead proxy
+            reached += Closures([model]).objects
+        strays = Strays(reached, inventory, find_view)
+        # Then the first call in each mode runs on copies, whose versions show what it writes to.
+        self._may_write_unseen = may_write_unseen(reached)
+        self._tried: set[tuple[bool | None, str | None]] = set()
         self._originals = Originals(inventory, strays, inventory.identities | strays.identities, self._looks)
         self._device_ids = {
             n: m.device_ids for n, m in model.named_modules() if isinstance(m, nn.DataParallel)
@@ -78,6 +90,46 @@ class Converted:
         # Which tensors forward writes to. Remembered, so that only the first call starts twice.
         self._plan: Plan = set()
 
+    def __copy__(self) -> Converted:
+        """So a model that holds an `apply` shares this, rather than rebuilding it for each call."""
+        return self
+
+    def __getstate__(self) -> dict[str, Any]:
+        entries = self.inventory.entries
+        blanks = [
+            torch.empty(entries[s].shape, dtype=entries[s].dtype, device="meta")
+            if isinstance(s, str)
+            else torch.empty(0, device="meta")
+            for s in self._sources
+        ]
+        model = self._blueprint.build(blanks)[0]
+        self.check_self_contained(model)
+        return vars(self) | {"_blueprint": (model, blanks), "_originals": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        model, blanks = state["_blueprint"]
+        self._blueprint, owned = Blueprint.of(Survey(model))
+        sources = dict(zip(map(id, blanks), self._sources, strict=True))
+        attributes = {id(blanks[place]): found for place, found in self._loose_attributes.items()}
+        for tensor in (tensor for tensor in owned if id(tensor) not in sources):
+            if tensor.is_meta:
+                raise pickle.UnpicklingError(
+                    f"This apply cannot be unpickled: its {self.title} computes tensors from its weights as "
+                    "it is loaded. Pickle the model, and call make_functional after loading it."
+                )
+            sources[id(tensor)] = constant = Constant(tensor, copy=False)
+            self._constants.append(constant)
+            self._looks.append(constant.look)
+        self._sources = [sources[id(tensor)] for tensor in owned]
+        self._loose_attributes = {n: attributes[id(t)] for n, t in enumerate(owned) if id(t) in attributes}
+        self._originals = Originals(
+            self.inventory, Strays([], self.inventory, lambda _: None), frozenset(), self._looks
+        )
+
+    def check_self_contained(self, root: Any) -> None:
+        check_self_contained([root], self._originals)
+
     @_torch.entry_point
     def run(
         self, options: Options, state: Mapping[str, Tensor], args: Args, kwargs: Kwargs
@@ -86,10 +138,13 @@ class Converted:
         entries = self.inventory.entries
         protected = [*self.inventory.tensors_of(state), *(constant.value for constant in self._constants)]
         filled = self.inventory.filled_buffers(state)
-        plan = set(self._plan)
+        plan = self._plan - {SEEDED} if options.key is None else set(self._plan)
+        generators = OwnGenerators(options.key)
+        mode = options.train, options.method if isinstance(options.method, str) else None
+        is_trial = self._may_write_unseen and mode not in self._tried
 
         def attempt() -> tuple[Any, nn.Module] | Outcome:
-            tensors = _distinct(copies(protected, plan))
+            tensors = _distinct([t.clone() for t in protected] if is_trial else copies(protected, plan))
             if TRACKED in plan:
                 tensors = list(map(_tracked, tensors, self._looks))
             own = {
@@ -97,26 +152,56 @@ class Converted:
                 for entry, tensor, given in zip(entries.values(), tensors, protected, strict=False)
             }
             constants = dict(zip(self._constants, tensors[len(entries) :], strict=True))
-            model = self._built(own, constants, {name: tensor.clone() for name, tensor in filled.items()})
+            model, held = self._built(own, constants, {name: t.clone() for name, t in filled.items()})
             own_args, own_kwargs, clones = _copied(args, kwargs)
             watcher = ModelWatcher(
                 protected, plan, Keys(options.key), self._originals, own, constants, clones
             )
-            return watcher.run(lambda: (self._call(model, options, own_args, own_kwargs), model))
+            if held:
+                generators.start(held, SEEDED in plan)
+            marks = Marks(tensors if is_trial else protected)
+            try:
+                result = watcher.run(lambda: (self._call(model, options, own_args, own_kwargs), model))
+            finally:
+                dressed = marks.undo_attributes() if not is_trial else []
+            if written := marks.written():
+                plan.update(map(Copy, written))
+                if not is_trial:
+                    self._plan = self._plan | set(map(Copy, written))
+                    raise self._unseen_write(written)
+            if isinstance(result, Outcome):
+                return result
+            if dressed and (needs := {Copy(index) for index in dressed} - plan):
+                return Restart({*needs})
+            return Restart({SEEDED}) if held and generators.need_seeds() else result
 
-        result = until_done(plan, attempt)
+        with GlobalSeeds():
+            result = until_done(plan, attempt)
         self._plan = plan - {TRACKED}  # or the outputs of other methods would come to require grad
+        if is_trial and not torch.is_inference_mode_enabled():  # where the copies have no versions
+            self._tried.add(mode)
         return result
 
-    def _built(self, own: State, constants: Mapping[Constant, Tensor], filled: State) -> nn.Module:
+    def _unseen_write(self, indices: list[int]) -> RuntimeError:
+        names = [name for index, name in enumerate(self.inventory.entries) if index in indices]
+        return RuntimeError(
+            f"{quoted(names) if names else 'A tensor attribute'} changed in place while {self.title} ran, by "
+            "code that torch does not report, such as a C++ extension, or by another thread. Restore the "
+            "state. From now on, this apply gives the model a copy."
+        )
+
+    def _built(
+        self, own: State, constants: Mapping[Constant, Tensor], filled: State
+    ) -> tuple[nn.Module, list[Any]]:
+        """The model, and the generators that it holds."""
         tensors = [own[s] if isinstance(s, str) else _loose(s, own, constants) for s in self._sources]
         for place, attributes in self._loose_attributes.items():
             add_attributes(tensors[place], attributes)
-        model: nn.Module = self._blueprint.build(tensors)
+        model, generators = self._blueprint.build(tensors)
         for name, tensor in filled.items():
             path, _, last = name.rpartition(".")
             setattr(model.get_submodule(path), last, tensor)
-        return model
+        return model, generators
 
     def _call(self, model: nn.Module, options: Options, args: Args, kwargs: Kwargs) -> Any:
         for path, adjust in self._adjustments:
@@ -145,7 +230,7 @@ class Converted:
             own[entry.name] = tensor
         constants = {constant: constant.fresh() for constant in self._constants}
         filled = {name: t.detach().clone() for name, t in self.inventory.filled_buffers(state).items()}
-        model = self._built(own, constants, filled)
+        model = self._built(own, constants, filled)[0]
         for name, module in model.named_modules():
             _torch.restore_wrapper(module, self._device_ids.get(name))
         return model
@@ -230,7 +315,7 @@ def _copied(args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs, list[Tensor]]:
 
     def rebuilt(objects: Any) -> Any:
         blueprint, tensors = Blueprint.of(Survey(objects))
-        return blueprint.build(list(map(cloned, tensors)))
+        return blueprint.build(list(map(cloned, tensors)))[0]
 
     def are_simple(leaves: Any) -> bool:
         return all(isinstance(leaf, (Tensor, *ATOMS)) for leaf in leaves)

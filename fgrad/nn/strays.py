@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import weakref
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -12,7 +11,6 @@ from torch import Tensor, nn
 from fgrad import _torch
 from fgrad.nn.inventory import Inventory
 from fgrad.nn.loose import View
-from fgrad.transforms.closures import Closures
 
 
 class Strays:
@@ -20,14 +18,11 @@ class Strays:
 
     def __init__(
         self,
-        model: nn.Module,
-        surveyed: Iterable[Any],
+        objects: Iterable[Any],
         inventory: Inventory,
         find_view: Callable[[Tensor], View | None],
     ) -> None:
-        reached = [item for item in surveyed if issubclass(type(item), Tensor)]
-        with contextlib.suppress(ReferenceError):  # a dead proxy
-            reached += Closures([model]).tensors
+        reached = [item for item in objects if issubclass(type(item), Tensor)]
         self._found: dict[int, tuple[weakref.ref[Tensor], View | None]] = {}
         elsewhere: set[Any] = set()
         for tensor in {id(tensor): tensor for tensor in reached}.values():

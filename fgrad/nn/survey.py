@@ -12,7 +12,6 @@ import collections
 import copy
 import dataclasses
 import functools
-import random
 import sys
 import types
 import weakref
@@ -23,6 +22,7 @@ import torch
 from torch import Tensor, nn
 
 from fgrad import _torch
+from fgrad.nn.generators import is_generator
 
 ATOMS = (
     type(None),
@@ -52,10 +52,7 @@ REFERENCES: tuple[type, ...] = (
 
 def is_opaque(item: object) -> bool:
     """Stateful, with no references that matter."""
-    if isinstance(item, (np.ndarray, bytearray, torch.Generator, random.Random)):
-        return True
-    # `np.random` is slow to load, and its generators cannot exist before it has.
-    return "numpy.random" in sys.modules and isinstance(item, (np.random.Generator, np.random.RandomState))
+    return isinstance(item, (np.ndarray, bytearray)) or is_generator(item)
 
 
 class Survey:

@@ -26,6 +26,7 @@ from fgrad.calls.operands import (
     requires_grad,
     tensors_in,
 )
+from fgrad.calls.stand_ins import READS_ADDRESS
 from fgrad.calls.watcher import Plan, Watcher
 from fgrad.errors import users_line, warn
 from fgrad.nn.inventory import Inventory, State
@@ -46,6 +47,7 @@ _AWAITS_GRADIENT = frozenset(
 _TOUCHES_AUTOGRAD = (
     SETS_REQUIRES_GRAD | _BACKWARD | _AWAITS_GRADIENT | {*_AS_LEAF, _REQUIRES_GRAD, torch.autograd.grad}
 )
+_NEEDS_A_LOOK = _TOUCHES_AUTOGRAD | set(READS_ADDRESS)
 
 
 @dataclass(frozen=True)
@@ -98,9 +100,10 @@ class ModelWatcher(Watcher):
     def __torch_function__(
         self, func: Func, types: Any, args: Args = (), kwargs: Kwargs | None = None
     ) -> Any:
-        if func in _TOUCHES_AUTOGRAD:
-            result = self._touch_autograd(func, args, kwargs or {})
-            if result is not NotImplemented:
+        if func in _NEEDS_A_LOOK:
+            if func not in _TOUCHES_AUTOGRAD:  # nobody sees what is then done with the memory
+                self.before_write(self._stand_in(args[0]))
+            elif (result := self._touch_autograd(func, args, kwargs or {})) is not NotImplemented:
                 return result
         if self._needs_stand_ins(operands(args, kwargs) if kwargs else tensors_in(args)):
             args, kwargs = map_tensors(self._stand_in, (args, kwargs))

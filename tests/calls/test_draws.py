@@ -255,12 +255,14 @@ def test_many_samples_of_many_categories_fit_in_memory():
     assert abs(drawn.double().mean() - 50_000) < 500
 
 
-def test_a_models_own_generator_serves_and_does_not_advance():
-    model = nn.Identity()
-    model.generator = torch.Generator().manual_seed(1)
-    apply, state, _ = fgrad.nn.make_functional(model)
-    draw = apply.using(method=lambda m: torch.randn(3, generator=m.generator))
-    assert draw(state).tolist() == draw(state).tolist() == torch.randn(3, generator=model.generator).tolist()
+@pytest.mark.parametrize("draw", [torch.bernoulli, lambda p: p.multinomial(1), lambda p: torch.normal(p, p)])
+@pytest.mark.parametrize("transform", [fgrad.vmap, fgrad.jit])
+def test_invalid_values_are_errors_under_transforms_too(transform, draw):
+    run, p = transform(keyed(draw)), torch.rand(3, 2)
+    run(p)
+    p[2, 0] = -0.5
+    with pytest.raises(RuntimeError, match="needs"):
+        run(p)
 
 
 @pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::DeprecationWarning")

@@ -281,3 +281,21 @@ def test_hugging_face_there_and_back(tmp_path, shard_size):
     model.load_state_dict(apply.to_state_dict(fgrad.merge(*parts)), strict=True)
     apply.to_module(fgrad.merge(*parts)).save_pretrained(tmp_path / "out")
     assert same(parts, transformers.LlamaForCausalLM.from_pretrained(tmp_path / "out"))
+
+
+@pytest.mark.parametrize("adapter", ["default", "other"])
+def test_a_folder_of_peft_fills_its_own_adapter(tmp_path, adapter):
+    peft = pytest.importorskip("peft")
+
+    def config():
+        return peft.LoraConfig(r=2, target_modules=["0", "1"], modules_to_save=["2"], use_dora=True)
+
+    model = peft.get_peft_model(nn.Sequential(nn.Embedding(5, 4), nn.Linear(4, 4), nn.Linear(4, 2)), config())
+    model.add_adapter("other", config())
+    model.save_pretrained(tmp_path)
+    apply, params, frozen = fgrad.nn.make_functional(model)
+    state = params | frozen
+    folder = tmp_path if adapter == "default" else tmp_path / adapter
+    loaded = fgrad.merge(*apply.from_state_dict(folder, fallback=fgrad.tree.map(lambda t: t + 9, state)))
+    filled = {name for name in state if torch.equal(loaded[name], state[name])}
+    assert filled == {name for name in state if adapter in name.split(".")}

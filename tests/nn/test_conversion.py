@@ -350,10 +350,16 @@ def test_a_tensor_computed_from_parameters_before_conversion_warns():
         apply(params, torch.ones(3))
 
 
+class PooledEncoder(nn.TransformerEncoder):
+    def forward(self, x, src_key_padding_mask):
+        return super().forward(2 * x, src_key_padding_mask=src_key_padding_mask).mean(1)
+
+
 @pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+@pytest.mark.parametrize("kind", [nn.TransformerEncoder, PooledEncoder])
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.enable_grad])
-def test_a_transformer_encoder_treats_padded_positions_as_the_original_does(mode):
-    model = nn.TransformerEncoder(nn.TransformerEncoderLayer(4, 2, 8, 0.0, batch_first=True), 1).eval()
+def test_a_transformer_encoder_treats_padded_positions_as_the_original_does(mode, kind):
+    model = kind(nn.TransformerEncoderLayer(4, 2, 8, 0.0, batch_first=True), 1).eval()
     x, padding = torch.randn(2, 3, 4), torch.tensor([[False, False, True], [False] * 3])
     apply, params, _ = fgrad.nn.make_functional(model)
     with mode():

@@ -1,4 +1,5 @@
 import copy
+import ctypes
 import gc
 import random
 import threading
@@ -238,17 +239,104 @@ def test_a_thousand_calls_leak_nothing():
     assert objects_after(1000) - before < 200
 
 
-@pytest.mark.parametrize("make", [random.Random, np.random.default_rng, np.random.RandomState])
-def test_a_generator_that_the_model_owns_never_advances(make):
-    class Noisy(torch.nn.Module):
-        def __init__(self):
-            super().__init__()
-            self.generator = make(0)
+class Noisy(nn.Module):
+    def __init__(self, generator):
+        super().__init__()
+        self.generator = generator
 
-        def forward(self, x):
-            return x + self.generator.random()
+    def forward(self, x):
+        if not self.training:
+            return x
+        if isinstance(self.generator, torch.Generator):
+            return x + torch.rand((), generator=self.generator)
+        return x + self.generator.random()
 
-    model, x, first = Noisy(), torch.zeros(1, dtype=torch.float64), make(0).random()
-    apply, params, frozen = fgrad.nn.make_functional(model)
-    assert [apply(fgrad.merge(params, frozen), x).item() for _ in range(2)] == [first, first]
-    assert model(x).item() == first
+
+@pytest.mark.filterwarnings("ignore::fgrad.FgradWarning")
+@pytest.mark.parametrize(
+    "make", [random.Random, np.random.default_rng, np.random.RandomState, torch.Generator().manual_seed]
+)
+def test_a_generator_that_the_model_owns_is_seeded_by_the_key(make):
+    model, x, keys = Noisy(make(0)), torch.zeros(()), fgrad.random.split(fgrad.random.key(0), 3)
+    apply, state, _ = fgrad.nn.make_functional(model)
+
+    def draw(key):
+        return apply.using(key=key)(state, x)
+
+    drawn = torch.stack([draw(key) for key in keys])
+    assert len(drawn.unique()) == 3
+    assert draw(keys[0]) == drawn[0]
+    assert torch.equal(fgrad.vmap(draw)(keys), drawn)
+    assert fgrad.hvp(lambda w: w * w * draw(keys[0]), (x,), (x + 1,)) == 2 * drawn[0]
+    with pytest.raises(RuntimeError, match="of its own without a key"):
+        apply(state, x)
+    assert apply.using(train=False)(state, x) == 0
+    assert model(x) == Noisy(make(0))(x)
+
+
+def test_a_generator_that_forward_seeds_needs_no_key():
+    def fixed(model):
+        return torch.rand(3, generator=model.generator.manual_seed(7))
+
+    model = Noisy(torch.Generator().manual_seed(7))
+    apply, state, _ = fgrad.nn.make_functional(model)
+    assert torch.equal(apply.using(method=fixed)(state), fixed(model))
+
+
+@pytest.mark.parametrize("transform", [lambda f: f, fgrad.grad, fgrad.vmap, fgrad.jit])
+def test_seeding_in_forward_leaves_the_global_generator(transform):
+    def seeding(model, x):
+        torch.manual_seed(0)
+        return x.sum()
+
+    apply, state, _ = fgrad.nn.make_functional(nn.Identity())
+    x, before = torch.rand(2), torch.get_rng_state()
+    transform(lambda x: apply.using(method=seeding)(state, x))(x)
+    assert torch.equal(torch.get_rng_state(), before)
+
+
+def halve(weight):
+    weight.mul_(0.5)
+
+
+def set_real(weight):
+    weight.real = torch.zeros(3, 3)
+
+
+def set_attribute(weight):
+    weight.calls = getattr(weight, "calls", 0) + 1
+
+
+UNREPORTED = {
+    "torchscript": lambda: torch.jit.script(halve),
+    "address": lambda: lambda weight: ctypes.memset(weight.data_ptr(), 0, 8),
+    "storage": lambda: lambda weight: weight.untyped_storage().fill_(0),
+    "real part": lambda: set_real,
+    "attribute": lambda: set_attribute,
+}
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::DeprecationWarning")
+@pytest.mark.parametrize("name", UNREPORTED)
+def test_writes_that_torch_does_not_report_are_dropped_too(name):
+    write, dtype = UNREPORTED[name](), torch.complex128 if name == "real part" else None
+    model, x = nn.Linear(3, 3, dtype=dtype).requires_grad_(False), torch.randn(3, dtype=dtype)
+    model.register_forward_pre_hook(lambda model, _: (write(model.weight), None)[1])
+    apply, _, state = fgrad.nn.make_functional(model)
+    before, expected = state["weight"].clone(), model(x)
+    for _ in range(3):
+        assert_close(apply(state, x), expected)
+    assert torch.equal(state["weight"], before)
+    assert not vars(state["weight"])
+
+
+def test_a_write_that_nothing_foretells_is_an_error_once():
+    def zero(model):
+        set_real(model.weight)
+
+    apply, state, _ = fgrad.nn.make_functional(nn.Linear(3, 3))
+    with pytest.raises(RuntimeError, match='"weight" changed in place'):
+        apply.using(method=zero)(state)
+    state["weight"].fill_(1)
+    apply.using(method=zero)(state)
+    assert state["weight"].all()
