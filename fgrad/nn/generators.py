@@ -8,7 +8,8 @@ import hashlib
 import pickle
 import random
 import sys
-from collections.abc import Sequence
+import types
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -90,8 +91,16 @@ class OwnGenerators:
         return False
 
 
+def may_seed(reached: Iterable[Any]) -> bool:
+    """Whether a model's code names anything like `manual_seed` or `set_seed`."""
+    functions = (item for item in reached if type(item) is types.FunctionType)
+    return any("seed" in name for function in functions for name in function.__code__.co_names)
+
+
 class GlobalSeeds:
     """Takes back `torch.manual_seed`, which no mode sees. Other threads' draws stay as they are."""
+
+    were_set = False
 
     def __enter__(self) -> None:
         self._states = [(g, g.get_state()) for g in (torch.default_generator, *torch.cuda.default_generators)]
@@ -101,6 +110,7 @@ class GlobalSeeds:
             now = _bytes_of(generator.get_state())
             if now == _seeded_state(generator.device, generator.initial_seed()) and now != _bytes_of(before):
                 generator.set_state(before)
+                self.were_set = True
 
 
 @functools.lru_cache(maxsize=16)

@@ -18,7 +18,7 @@ from fgrad.calls.operands import Args, Kwargs, requires_grad
 from fgrad.calls.watcher import Copy, Outcome, Plan, Restart, copies, running, until_done
 from fgrad.nn.adjustments import adjustments
 from fgrad.nn.blueprint import Blueprint
-from fgrad.nn.generators import SEEDED, GlobalSeeds, OwnGenerators
+from fgrad.nn.generators import SEEDED, GlobalSeeds, OwnGenerators, may_seed
 from fgrad.nn.inventory import Entry, Inventory, State
 from fgrad.nn.looks import Look, add_attributes, attributes_of
 from fgrad.nn.loose import Constant, Part, View, constants_of
@@ -78,6 +78,8 @@ class Converted:
         strays = Strays(reached, inventory, find_view)
         # Then the first call in each mode runs on copies, whose versions show what it writes to.
         self._may_write_unseen = may_write_unseen(reached)
+        # Else the global generators are looked at only in those first calls, which keeps the others quick.
+        self._may_seed = may_seed(reached)
         self._tried: set[tuple[bool | None, str | None]] = set()
         self._originals = Originals(inventory, strays, inventory.identities | strays.identities, self._looks)
         self._device_ids = {
@@ -140,8 +142,9 @@ class Converted:
         filled = self.inventory.filled_buffers(state)
         plan = self._plan - {SEEDED} if options.key is None else set(self._plan)
         generators = OwnGenerators(options.key)
-        mode = options.train, options.method if isinstance(options.method, str) else None
-        is_trial = self._may_write_unseen and mode not in self._tried
+        mode = options.train, "a function" if callable(options.method) else options.method
+        is_first = mode not in self._tried
+        is_trial = is_first and self._may_write_unseen
 
         def attempt() -> tuple[Any, nn.Module] | Outcome:
             tensors = _distinct([t.clone() for t in protected] if is_trial else copies(protected, plan))
@@ -175,10 +178,14 @@ class Converted:
                 return Restart({*needs})
             return Restart({SEEDED}) if held and generators.need_seeds() else result
 
-        with GlobalSeeds():
+        if is_first or self._may_seed or callable(options.method):
+            with (seeds := GlobalSeeds()):
+                result = until_done(plan, attempt)
+            self._may_seed |= seeds.were_set
+        else:
             result = until_done(plan, attempt)
         self._plan = plan - {TRACKED}  # or the outputs of other methods would come to require grad
-        if is_trial and not torch.is_inference_mode_enabled():  # where the copies have no versions
+        if is_first and not (is_trial and torch.is_inference_mode_enabled()):  # there copies have no versions
             self._tried.add(mode)
         return result
 

@@ -295,6 +295,18 @@ def test_seeding_in_forward_leaves_the_global_generator(transform):
     assert torch.equal(torch.get_rng_state(), before)
 
 
+def test_seeding_that_only_some_calls_reach():
+    class Seeding(nn.Module):
+        def forward(self, seed):
+            return seed and torch.manual_seed(seed)
+
+    apply, state, _ = fgrad.nn.make_functional(Seeding())
+    before = torch.get_rng_state()
+    for seed in 0, 0, 5:
+        apply(state, seed)
+    assert torch.equal(torch.get_rng_state(), before)
+
+
 def halve(weight):
     weight.mul_(0.5)
 
