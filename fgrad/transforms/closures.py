@@ -5,8 +5,10 @@ from __future__ import annotations
 import collections
 import contextlib
 import functools
+import itertools
 import operator
 import sys
+import threading
 import types
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any
@@ -20,6 +22,8 @@ _MOST_OBJECTS = 100_000  # nearest first, so that a global data set cannot stall
 _ENDS = (type(None), int, float, complex, str, bytes, torch.dtype, torch.device)
 _LIBRARIES = ("fgrad", "torch", "numpy", "transformers", "peft")
 WRAPPERS = (types.MethodType, functools.partial, staticmethod, classmethod, property)
+_C_METHODS = (types.BuiltinMethodType, types.MethodWrapperType)
+_DEFAULTS = [operator.attrgetter(name) for name in ("__defaults__", "__kwdefaults__")]
 
 
 class Sealed:
@@ -27,15 +31,23 @@ class Sealed:
 
 
 class Closures:
-    """A search from some roots through closures, named globals, containers and attributes."""
+    """A search from some roots through closures, named globals, containers and attributes.
 
-    def __init__(self, roots: Sequence[Any], most_objects: int = _MOST_OBJECTS) -> None:
+    Without `into_models` it passes over what an `apply` holds, which is most of the work for a usual loss.
+    """
+
+    def __init__(
+        self, roots: Sequence[Any], most_objects: int = _MOST_OBJECTS, *, into_models: bool = True
+    ) -> None:
         self.objects: list[Any] = [roots]
         self._links: list[tuple[int, Step, int]] = []  # (parent, step, child); a child's first link found it
         places = {id(roots): 0}
         for parent, item in enumerate(self.objects):
-            for step, child in children(item):
-                if isinstance(child, _ENDS):
+            kind = type(item)
+            if issubclass(kind, Tensor) or (not into_models and kind.__module__ == "fgrad.nn.running"):
+                continue
+            for step, child in itertools.islice(children(item), most_objects):
+                if issubclass(type(child), _ENDS):
                     continue
                 if id(child) not in places:
                     if len(self.objects) == most_objects:
@@ -43,7 +55,10 @@ class Closures:
                     places[id(child)] = len(self.objects)
                     self.objects.append(child)
                 self._links.append((parent, step, places[id(child)]))
-        self.tensors = [item for item in self.objects if isinstance(item, Tensor)]
+
+    @functools.cached_property
+    def tensors(self) -> list[Tensor]:
+        return [item for item in self.objects if issubclass(type(item), Tensor)]
 
     def reader(self, identities: Collection[int]) -> tuple[Reader, list[Tensor]]:
         """A reader of the tensors with these ids, and what it gives now."""
@@ -111,12 +126,14 @@ def steps(item: Any) -> Iterable[Step]:
     if isinstance(item, (list, tuple, collections.deque)):
         return map(operator.itemgetter, range(len(item)))
     if isinstance(item, (dict, collections.UserDict, types.MappingProxyType)):
-        return map(operator.itemgetter, list(item))
+        return map(operator.itemgetter, list(itertools.islice(item, _MOST_OBJECTS)))
     if isinstance(item, types.FunctionType):
         cells = [functools.partial(cell, index) for index in range(len(item.__closure__ or ()))]
         names = () if is_library(item.__globals__.get("__name__")) else _names(item.__code__)
         named = [functools.partial(global_of, name) for name in names if name in item.__globals__]
-        return [*cells, *named, *map(operator.attrgetter, ("__defaults__", "__kwdefaults__"))]
+        return [*cells, *named, *_DEFAULTS, *[vars] * bool(vars(item))]
+    if isinstance(item, _C_METHODS):
+        return [operator.attrgetter("__self__")] if is_bound_in_c(item) else []
     if isinstance(item, types.MethodType):
         return map(operator.attrgetter, ("__func__", "__self__"))
     if isinstance(item, functools.partial):
@@ -129,7 +146,18 @@ def steps(item: Any) -> Iterable[Step]:
         if is_library(item.__module__):
             return ()
         return [operator.attrgetter("__bases__"), *(functools.partial(_member, name) for name in vars(item))]
-    return [type, *(slot.__get__ for slot in slots(type(item))), *[vars] * bool(type(item).__dictoffset__)]
+    return [type, *(slot.__get__ for slot in slots(type(item))), *[vars] * has_dict(type(item))]
+
+
+def is_bound_in_c(item: Any) -> bool:
+    """Such as `rng.random`, but not `math.sin` or `torch.add`."""
+    return isinstance(item, _C_METHODS) and not isinstance(
+        item.__self__, (type(None), types.ModuleType, type)
+    )
+
+
+def has_dict(kind: type) -> bool:
+    return bool(kind.__dictoffset__) or issubclass(kind, threading.local)
 
 
 def slots(kind: type) -> list[types.MemberDescriptorType]:
@@ -148,9 +176,10 @@ def is_users_module(module: types.ModuleType) -> bool:
     return not is_library(module.__name__) and "site-packages" not in path and "dist-packages" not in path
 
 
-def _names(code: types.CodeType) -> set[str]:
+@functools.lru_cache(maxsize=4096)
+def _names(code: types.CodeType) -> frozenset[str]:
     inner = (_names(constant) for constant in code.co_consts if isinstance(constant, types.CodeType))
-    return set(code.co_names).union(*inner)
+    return frozenset(code.co_names).union(*inner)
 
 
 def cell(index: int, function: Any) -> Any:
@@ -184,7 +213,7 @@ def bound_now(function: Any, made: dict[int, Any] | None = None) -> Any:
         for index, own in enumerate(cells):
             with contextlib.suppress(ValueError):  # not yet bound
                 own.cell_contents = bound_now(cell(index, function), made)
-        for name in _names(function.__code__) & names.keys() if is_users else ():
+        for name in names.keys() & _names(function.__code__) if is_users else ():
             if getattr(names[name], "__globals__", None) is function.__globals__:
                 names[name] = bound_now(names[name], made)
     return made[id(function)]

@@ -3,6 +3,7 @@ import copy
 import dataclasses
 import gc
 import itertools
+import linecache
 import logging
 import operator
 import pathlib
@@ -19,7 +20,7 @@ from torch import nn
 
 import fgrad
 from fgrad import _torch
-from fgrad.transforms.jit import cache
+from fgrad.transforms.jit import cache, graph
 from tests.awkward_models import CASES
 from tests.truth import functional
 
@@ -176,8 +177,21 @@ def test_the_compiler_neither_merges_results_nor_rounds_floats_its_own_way(reall
     assert (x.tolist(), len(really_compiled)) == ([1, 2, 3], 1)
 
 
+def test_fresh_functions_with_one_graph_share_its_code(really_compiled):
+    def call(n):
+        scale = torch.full((), n)
+        assert fgrad.jit(lambda x: x * scale - 11)(torch.ones(1)) == n - 11
+        return weakref.ref(scale)
+
+    references, sources = [call(0)], len(linecache.cache)
+    references += map(call, range(1, 4))
+    gc.collect()
+    assert [reference() for reference in references] == [None] * 4
+    assert (len(really_compiled), len(linecache.cache)) == (1, sources)
+
+
 def test_without_a_compiler_it_warns_once_and_runs_the_graph(monkeypatch):
-    monkeypatch.setattr(cache, "_warned_of_compiler", cache.threading.Event())
+    monkeypatch.setattr(graph, "_warned_of_compiler", cache.threading.Event())
     settings = {"cpp.cxx": (None, "no-such-compiler"), "fx_graph_cache": False}
     with torch._inductor.config.patch(settings), warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", fgrad.FgradWarning)
@@ -448,27 +462,6 @@ def test_what_is_equal_or_unread_compiles_nothing(compiled):
         logging.getLogger(f"jit.{seed}")
         assert_same(trainer.train(x), trainer.loss(x))
     assert len(compiled) == 1
-
-
-def test_what_the_function_itself_changes_is_not_watched(compiled):
-    log, calls, notes, table = [], 0, {"scale": 1}, None
-
-    def f(x):
-        nonlocal calls, table
-        calls += 1
-        log.append(x)
-        notes[len(log)] = x
-        table = torch.ones(()) if table is None else table
-        return x.sum() * notes["scale"] * table
-
-    for _ in range(3):
-        assert [fgrad.jit(f)(torch.ones(size)) for size in (1, 2)] == [1, 2]
-        log.clear()
-    assert len(compiled) == 2
-    table = torch.tensor(3.0)
-    assert fgrad.jit(f)(torch.ones(1)) == 3
-    notes["scale"] = 2
-    assert fgrad.jit(f)(torch.ones(1)) == 6
 
 
 def test_state_that_keeps_changing_runs_uncompiled_until_it_rests(compiled, monkeypatch):

@@ -15,21 +15,21 @@ import torch
 from torch import Tensor
 
 from fgrad import _torch
-from fgrad.calls.watcher import WriteToClosureError, guarded, running
-from fgrad.errors import summary, users_line, warn
+from fgrad._torch import tracing
+from fgrad.calls.watcher import guarded, running
+from fgrad.errors import warn
 from fgrad.transforms.closures import Sealed
 from fgrad.transforms.grad import check_callable, transformed
-from fgrad.transforms.jit.aliases import wrongly_shared
+from fgrad.transforms.jit.graph import Broken, Graph, laid_out
+from fgrad.transforms.jit.recording import Changing, Trace, Uncompiled, record
 from fgrad.transforms.jit.signature import (
     Signature,
     descriptions,
-    outline,
     static_names,
     substituted,
     with_statics,
 )
-from fgrad.transforms.jit.tracing import Trace, Uncompiled, trace
-from fgrad.transforms.reverse import autocast_settings, without_autocast
+from fgrad.transforms.reverse import autocast_settings
 from fgrad.tree.core import Tree
 
 P = ParamSpec("P")
@@ -37,13 +37,14 @@ T = TypeVar("T")
 
 MOST_SIGNATURES = 32  # for one function; the least recently used goes first
 MOST_BRANCHES = 4  # graphs for one signature
+MOST_RESTLESS = 2  # traces in a row that change Python state; the first may fill a cache
 WARN_AFTER = 6  # compilations
 FREE_COMPILATIONS = 8  # for one signature
 CALLS_PER_COMPILATION = 1000  # which earn it another
 
 _caches: weakref.WeakKeyDictionary[Any, _Cache] = weakref.WeakKeyDictionary()
 _compiling = threading.RLock()  # torch's tracer and compiler keep global state
-_warned_of_compiler = threading.Event()
+_THIS_ONCE = Uncompiled(None)  # the next call may compile
 
 
 def jit(
@@ -53,8 +54,9 @@ def jit(
 
     Tensors and Python floats among the arguments are traced. All other leaves are static, as are the
     arguments that `static_argnums` and `static_argnames` name. Tensors in the closures and globals that `f`
-    names are read anew on each call; a change to another value there compiles again. Put `jit` outermost:
-    inside another transform, or where plain autograd records its result, it just calls `f`.
+    names are read anew on each call; a change to another value there compiles again. A function that keeps
+    changing such state itself runs uncompiled, with a warning. Put `jit` outermost: inside another transform,
+    or where plain autograd records its result, it just calls `f`.
 
     >>> step = fgrad.jit(lambda w, rate: w - rate * fgrad.grad(lambda w: w.square().sum())(w))
     >>> step(torch.ones(2), 0.25)
@@ -76,105 +78,51 @@ def jit(
     return compiled
 
 
-class _Graph:
-    def __init__(self, traced: Trace, tensors: list[Tensor]) -> None:
-        self.guard, self.reader, self.assumptions = traced.guard, traced.reader, traced.assumptions
-        self.outlines = [outline(tensor) for tensor in traced.closed_over]
-        self._constants = _laid_out(traced.constants)
-        self._output, self._returned_floats = traced.output, traced.returned_floats
-        self._owners = traced.owners
-        self._copied: list[int] | None = None  # known after the first run, and the same in each
-        self._run = _compile(traced.graph, _laid_out([*tensors, *traced.closed_over]) + self._constants)
-
-    def closed_over(self, roots: Sequence[Any]) -> list[Tensor] | str:
-        """If this graph was compiled for something else, then what has changed."""
-        if (name := self.guard.change(roots)) is not None:
-            return f"`{name}`"
-        found = self.reader(roots)
-        if found is None:
-            return "a container of tensors that it closes over"
-        if found and not all(
-            isinstance(t, Tensor) and outline(t) == o for t, o in zip(found, self.outlines, strict=True)
-        ):
-            return "the shape or dtype of a tensor that it closes over"
-        return found
-
-    def __call__(self, signature: Signature, closed_over: list[Tensor]) -> Tree | _Broken:
-        inputs = _laid_out(signature.tensors + closed_over) + self._constants
-        if not self.assumptions:
-            outputs = self._run(*inputs)
-        else:
-            try:
-                *outputs, checks = self._run(*inputs)
-            except (RuntimeError, IndexError):  # on a branch that these values would not take
-                return _Broken(self.assumptions[0])
-            if not all(holds := checks.tolist()):
-                return _Broken(self.assumptions[holds.index(False)])
-        if self._copied is None:
-            self._copied = wrongly_shared(outputs, inputs, self._owners)
-        if self._copied or self._returned_floats:
-            outputs = list(outputs)
-            for n in self._copied:
-                outputs[n] = outputs[n].detach().clone()
-            for n in self._returned_floats:
-                outputs[n] = outputs[n].item()
-        return self._output.filled(outputs)
-
-
 @dataclass
-class _Broken:
-    """An assumption does not hold."""
+class _Miss:
+    """No graph fits a call."""
 
-    line: str
-
-
-def _laid_out(tensors: list[Tensor]) -> list[Tensor]:
-    """Compiled code takes each input's memory at face value."""
-    return [
-        t
-        if t.layout is not torch.strided or (t.is_contiguous() and not (t.is_conj() or t.is_neg()))
-        else t.resolve_conj().resolve_neg().contiguous()
-        for t in tensors
-    ]
-
-
-def _compile(graph: torch.fx.GraphModule, inputs: list[Tensor]) -> Callable[..., Any]:
-    try:
-        with without_autocast(), torch.no_grad():
-            compiled = _torch.inductor(graph, [tensor.detach() for tensor in inputs])
-    except Exception as error:
-        compiled = graph
-        if not _torch.lacks_compiler(error):
-            warn(f"jit runs the traced graph uncompiled, because Inductor failed ({summary(error)}).")
-        elif not _warned_of_compiler.is_set():
-            _warned_of_compiler.set()
-            warn(
-                "jit found no C++ compiler, so it runs traced graphs uncompiled. "
-                "Install g++ or clang, or set CXX."
-            )
-    is_plain = compiled is not graph and not autocast_settings() and not any(t.requires_grad for t in inputs)
-    if is_plain:
-        return compiled
-
-    def run(*tensors: Tensor) -> Any:
-        with without_autocast(), torch.no_grad():  # the graph holds its own casts and derivatives
-            return compiled(*tensors)
-
-    return run
+    changed: str | None
+    branches: int  # the graphs that assume other values
 
 
 @dataclass
 class _Entry:
-    graphs: list[_Graph] = field(default_factory=list)
+    graphs: list[Graph] = field(default_factory=list)
     is_uncompiled: bool = False
     calls: int = 0
     compilations: int = 0
     has_warned: bool = False
+    restless: int = 0  # traces in a row that have changed Python state
+    # When it runs uncompiled. A watcher may start a run again, which would repeat its effects, and
+    # torch's higher-order operators cannot run under one.
+    is_watched: bool = True
+
+    def may_compile(self, miss: _Miss) -> bool:
+        if miss.branches == MOST_BRANCHES:
+            self.give_up(f"{miss.changed} keeps changing. Use torch.where, or tensor arithmetic")
+        if self.is_uncompiled:
+            return False
+        if self.compilations < FREE_COMPILATIONS + self.calls // CALLS_PER_COMPILATION:
+            return True
+        if not self.has_warned:
+            self.has_warned = True
+            _warn_uncompiled(
+                f"{miss.changed} keeps changing. Pass it as an argument, or move it away if unused"
+            )
+        return False
+
+    def give_up(self, reason: str | None) -> None:
+        is_news = not self.is_uncompiled
+        self.graphs, self.is_uncompiled = [], True
+        if reason and is_news:
+            _warn_uncompiled(reason)
 
 
 class _Cache(Sealed):
     def __init__(self) -> None:
         self._entries: collections.OrderedDict[Hashable, _Entry] = collections.OrderedDict()
+        self._lock = threading.Lock()
         self._compilations = 0
         self._last: dict[str, str] = {}
 
@@ -185,6 +133,7 @@ class _Cache(Sealed):
                 *signature.key,
                 torch.get_default_dtype(),
                 torch.is_grad_enabled(),
+                tracing.has_function_modes() and torch.get_default_device(),
                 *autocast_settings().items(),
             )
             entry = self._entries.get(key)
@@ -192,48 +141,84 @@ class _Cache(Sealed):
             descriptions(arguments)  # says which argument is at fault
             raise
         if entry is None:
-            entry = self._entries[key] = _Entry()
+            entry = self._new_entry(key)
+        else:
+            try:  # noqa: SIM105, since `suppress` is slow
+                self._entries.move_to_end(key)
+            except KeyError:  # another thread has just dropped it
+                pass
+        entry.calls += 1
+        roots = (f, *signature.objects)
+        while True:
+            graphs = entry.graphs
+            if type(result := _first_fitting(graphs, signature, roots)) is not _Miss:
+                entry.restless = 0
+                return result
+            if not entry.may_compile(result):
+                break
+            with _compiling:
+                if entry.graphs is not graphs or entry.is_uncompiled:  # another thread was first
+                    continue
+                answer = self._compiled(entry, f, arguments, signature, result.changed)
+                if answer is _THIS_ONCE:  # locked, so that no other trace takes its effects back
+                    return _call_uncompiled(entry, f, arguments, signature)
+            if not isinstance(answer, Uncompiled):
+                return answer[0]
+            result = _call_uncompiled(entry, f, arguments, signature)  # an error of the user's surfaces here
+            entry.give_up(answer.reason)
+            return result
+        return _call_uncompiled(entry, f, arguments, signature)
+
+    def _new_entry(self, key: Hashable) -> _Entry:
+        with self._lock:
+            entry = self._entries.setdefault(key, _Entry())
             if len(self._entries) > MOST_SIGNATURES:
                 self._entries.popitem(last=False)
-        else:
-            self._entries.move_to_end(key)
-        entry.calls += 1
-        roots, broken, changed = (f, *signature.objects), [], None
-        for graph in entry.graphs:
-            if isinstance(closed_over := graph.closed_over(roots), str):
-                changed = changed or closed_over
-            elif type(result := graph(signature, closed_over)) is _Broken:
-                broken.append(result)
-            else:
-                return result
+        return entry
 
-        if broken:
-            changed = f"the value read at {broken[-1].line}"
-        if len(broken) == MOST_BRANCHES:
-            _give_up(entry, f"{changed} keeps changing. Use torch.where, or tensor arithmetic")
-        failure = None
-        if entry.compilations >= FREE_COMPILATIONS + entry.calls // CALLS_PER_COMPILATION:
-            if not (entry.has_warned or entry.is_uncompiled):
-                entry.has_warned = True
-                _warn_uncompiled(
-                    f"{changed} keeps changing. Pass it as an argument, or move it away if unused"
-                )
-        elif not entry.is_uncompiled:
-            with _compiling:
-                traced = _traced(f, arguments, signature, roots)
-                if isinstance(traced, Trace):
-                    entry.compilations += 1
-                    self._count(descriptions(arguments), changed)
-                    entry.graphs = [_Graph(traced, signature.tensors), *entry.graphs[: MOST_BRANCHES - 1]]
-            if isinstance(traced, Uncompiled):
-                failure = traced
+    def _compiled(
+        self, entry: _Entry, f: Callable[..., Any], arguments: Tree, signature: Signature, changed: str | None
+    ) -> list[Tree] | Uncompiled:
+        """Traces the function, and gives the call's result in a list unless it must still run."""
+        roots = (f, *signature.objects)
+        call = functools.partial(_call_with, f, arguments)
+
+        def traced() -> Trace | Uncompiled | Changing:
+            return record(call, laid_out(signature.tensors), signature.floats, roots)
+
+        first = traced()
+        if isinstance(first, Uncompiled):
+            entry.is_watched &= not first.has_effects
+            return first
+        entry.compilations += 1
+        if isinstance(first, Trace):
+            graph = self._add(entry, first, signature, descriptions(arguments), changed)
+            result = graph(signature, first.closed_over, roots)
             # Compiled arithmetic may round otherwise, and so break an assumption at once.
-            elif type(result := entry.graphs[0](signature, traced.closed_over)) is not _Broken:
-                return result
-        result = _call_uncompiled(f, arguments, signature)  # an error of the user's surfaces here
-        if failure:
-            _give_up(entry, failure.reason)
-        return result
+            if type(result) is Broken:
+                first.undo()
+                return _THIS_ONCE
+            return [result]
+        entry.is_watched = False
+        entry.restless += 1
+        if entry.restless == MOST_RESTLESS:
+            entry.give_up(first.reason)
+        elif first.results and all(change.is_filling for change in first.changes):
+            # Likely a cache, so a trace that finds it filled can be compiled now.
+            second = traced()
+            if not isinstance(second, Uncompiled):
+                second.undo()
+            if isinstance(second, Trace):
+                self._add(entry, second, signature, descriptions(arguments), changed)
+        return first.results or _THIS_ONCE
+
+    def _add(
+        self, entry: _Entry, traced: Trace, signature: Signature, now: dict[str, str], changed: str | None
+    ) -> Graph:
+        graph = Graph(traced, signature.tensors)
+        entry.graphs, entry.restless = [graph, *entry.graphs[: MOST_BRANCHES - 1]], 0
+        self._count(now, changed)
+        return graph
 
     def _count(self, now: dict[str, str], state: str | None) -> None:
         self._compilations += 1
@@ -250,10 +235,16 @@ class _Cache(Sealed):
         warn(f"jit has compiled this function {WARN_AFTER} times, most recently because {cause}.")
 
 
-def _give_up(entry: _Entry, reason: str | None) -> None:
-    entry.graphs, entry.is_uncompiled = [], True
-    if reason:
-        _warn_uncompiled(reason)
+def _first_fitting(graphs: list[Graph], signature: Signature, roots: Sequence[Any]) -> Tree | _Miss:
+    broken, changed = [], None
+    for graph in graphs:
+        if isinstance(closed_over := graph.closed_over(roots), str):
+            changed = changed or closed_over
+        elif type(result := graph(signature, closed_over, roots)) is Broken:
+            broken.append(result)
+        else:
+            return result
+    return _Miss(f"the value read at {broken[-1].line}" if broken else changed, len(broken))
 
 
 def _warn_uncompiled(reason: str) -> None:
@@ -265,22 +256,16 @@ def _call_with(f: Callable[..., Any], arguments: Tree, tensors: Sequence[Any]) -
     return f(*args, **kwargs)
 
 
-def _traced(
-    f: Callable[..., Any], arguments: Tree, signature: Signature, roots: Sequence[Any]
-) -> Trace | Uncompiled:
-    try:
-        return trace(
-            functools.partial(_call_with, f, arguments), _laid_out(signature.tensors), signature.floats, roots
-        )
-    except WriteToClosureError:
-        raise
-    except Exception as error:
-        hint = ". If it needs a Python float, mark that argument static" if signature.floats else ""
-        return Uncompiled(f"the code at {users_line(error)} cannot be traced ({summary(error)}){hint}")
-
-
-def _call_uncompiled(f: Callable[..., Any], arguments: Tree, signature: Signature) -> Any:
+def _call_uncompiled(entry: _Entry, f: Callable[..., Any], arguments: Tree, signature: Signature) -> Any:
     def run(tensors: list[Tensor]) -> Any:
         return _call_with(f, arguments, [signature.floats.get(n, tensor) for n, tensor in enumerate(tensors)])
 
-    return guarded(run, signature.tensors, set(), refuse_draws=True)
+    if entry.is_watched:
+        try:
+            return guarded(run, signature.tensors, set(), refuse_draws=True)
+        except Exception as error:
+            if not tracing.is_from_compiler(error):
+                raise
+            entry.is_watched = False
+    # With no watcher to notice a write, any argument may get one. Autograd itself protects its leaves.
+    return run([t if t.requires_grad and t.is_leaf else t.clone() for t in signature.tensors])

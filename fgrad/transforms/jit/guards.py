@@ -5,82 +5,73 @@ Containers, functions and plain objects are compared by their parts, so an equal
 
 from __future__ import annotations
 
+import array
 import collections
+import contextvars
 import dataclasses
-import dis
 import functools
-import numbers
+import io
 import operator
+import os
+import queue
 import sys
 import types
 import weakref
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import Any, cast
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 from torch import Tensor, nn
 
 from fgrad.transforms import closures
 from fgrad.transforms.closures import Sealed, Step
+from fgrad.transforms.jit import comparisons
+from fgrad.transforms.jit.comparisons import EVERY, MAPPINGS, SEQUENCES, Test, has_type, is_same
+from fgrad.transforms.jit.uses import TALLIED, WHOLE, End, Span, Uses, named
 
-_Test = Callable[[Any], bool]
-_Part = tuple[Step, str]  # how to get it, and what to call it
-
-_MOST_ITEMS = 1000  # of a longer container only the length counts, so that a data set slows no call
-_MOST_CHECKS = 20_000  # nearest first
-_VALUES = (numbers.Number, np.bool_, str, bytes, range, frozenset, torch.Size, torch.dtype, torch.device)
-_SEQUENCES = (list, tuple, collections.deque)
-_MAPPINGS = (dict, collections.UserDict, types.MappingProxyType)
+# What one call may spend on comparisons, in checks of about 0.1 µs. Beyond that, compiling gains nothing.
+MOST_CHECKS = 100_000
+_ENTRIES_PER_CHECK, BYTES_PER_CHECK = 20, 500  # of what is compared in bulk
+_LONG = 100  # entries; a longer container is visited last, and compared in bulk if it can be
+_MOST_MODEL_OBJECTS = 20_000
+_BUFFERS = (np.ndarray, bytearray, array.array)
+# Their subscripts run no code of the user's.
+_DICTS = (dict, collections.OrderedDict, collections.defaultdict, collections.Counter)
+_SUBSCRIPTED = (list, tuple, np.ndarray, np.memmap, set, *_DICTS)
 # A module's hooks, parameters, buffers and children.
 _TABLES = [name for name, value in vars(nn.Module()).items() if isinstance(value, (dict, set))]
-_GONE = (AttributeError, LookupError, TypeError, ValueError, RuntimeError)  # the last from `==` on tensors
-_HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8  # of `type.__flags__`
+GONE = (AttributeError, LookupError, TypeError, ValueError, RuntimeError)  # the last from `==` on tensors
 _OPERATORS = "add sub mul truediv floordiv mod pow matmul and or"
-_PROTOCOLS = "call getattr getitem iter len bool contains float index enter"
+_PROTOCOLS = "call getattr setattr getitem setitem iter len bool contains float index enter exit get set"
 # Methods that run without being named.
-_IMPLICIT = frozenset(
+_IMPLICIT = (
     ["forward", "backward", "setup_context", "jvp"]
     + [f"__{name}__" for name in _PROTOCOLS.split()]
-    + [f"__{side}{name}__" for name in _OPERATORS.split() for side in ("", "r")]
+    + [f"__{side}{name}__" for name in _OPERATORS.split() for side in ("", "r", "i")]
 )
-_EVERY = "*"  # among the names that are read
-
 
 # (parent, step, test, twin, label). The parent is the place of an earlier check; 0 is the roots.
 # Without a test, the value must be the object at the place `twin`. Plain tuples unpack fastest.
-_Check = tuple[int, Step, _Test | None, int, str]
+Check = tuple[int, Step, Test | None, int, str]
 
 
 class Guard:
-    """Made before tracing. It keeps no function or model alive."""
+    """It keeps no function or model alive."""
 
-    def __init__(self, roots: Sequence[Any]) -> None:
-        self._checks = _Survey(roots).checks
-
-    def settle(self, roots: Sequence[Any]) -> None:
-        """After tracing: stop watching what the function itself has changed, such as a log or a counter."""
-        found, places, kept = [roots], {0: 0}, []
-        for place, (parent, step, test, twin, label) in enumerate(self._checks, 1):
-            if parent not in places or twin not in places:
-                continue
-            try:
-                value = step(found[places[parent]])
-            except _GONE:
-                continue
-            if not (test(value) if test else value is found[places[twin]]):
-                if test is _is_none and isinstance(value, Tensor):  # filled on first use
-                    test = functools.partial(_is_none_or, weakref.ref(value))
-                elif isinstance(test, _GainsNoneOf):
-                    test = _GainsNoneOf(test.names, frozenset(value))
-                elif test and isinstance(value, _MAPPINGS):  # its other entries still count
-                    test = _has_type(type(value))
-                else:
-                    continue
-            places[place] = len(found)
-            found.append(value)
-            kept.append((places[parent], step, test, places[twin], label))
-        self._checks = kept
+    def __init__(
+        self, survey: Survey, read_anew: Collection[int], environment: Mapping[str, str | None]
+    ) -> None:
+        """A tensor whose id is not among `read_anew` must stay the same object."""
+        self._checks = [
+            (parent, step, is_same(item), twin, label)
+            if isinstance(item, Tensor) and id(item) not in read_anew
+            else (parent, step, test, twin, label)
+            for (parent, step, test, twin, label), item in zip(survey.checks, survey.objects[1:], strict=True)
+        ]
+        self._checks += [
+            (0, functools.partial(_variable, name), functools.partial(operator.eq, value), 0, f"${name}")
+            for name, value in environment.items()
+        ]
 
     def change(self, roots: Sequence[Any]) -> str | None:
         """The name of something that has changed."""
@@ -91,96 +82,197 @@ class Guard:
                 if not (test(value) if test else value is found[twin]):
                     return label
                 found.append(value)
-        except _GONE:
+        except GONE:
             return label
         return None
 
+    def fetch(self, roots: Sequence[Any], place: int) -> Any:
+        if not place:
+            return roots
+        parent, step, *_ = self._checks[place - 1]
+        return step(self.fetch(roots, parent))
 
-class _Survey:
-    """Follows only the attributes that some code on the way reads: a trainer's step count stays out."""
 
-    def __init__(self, roots: Sequence[Any]) -> None:
-        self.checks: list[_Check] = []
-        self._objects: list[Any] = [roots]
+class _Part(NamedTuple):
+    parent: int
+    step: Step
+    label: str
+    is_internal: bool = False  # an object of fgrad or of the standard library holds it
+    uses: Uses = WHOLE
+
+
+class _Definitions(list[Any]):
+    """All that a class and its bases define under one name, since `super()` reaches each."""
+
+
+class Survey:
+    """Follows only the attributes and entries that some code on the way uses: a data set stays out.
+
+    With `ran`, the ids of the code that a trace ran, it passes over the other functions.
+    """
+
+    def __init__(self, roots: Sequence[Any], ran: Collection[int] | None = None) -> None:
+        self.checks: list[Check] = []
+        self.objects: list[Any] = [roots]  # by place
+        self.names: dict[str, Uses] = dict.fromkeys(_IMPLICIT, WHOLE)  # of attributes
+        self.logs: list[int] = []  # the places of lists that are appended to
+        self.read_lists: set[int] = set()  # the ids of those that are used in any other way
+        self.iterator: str | None = None
+        self.too_large: str | None = None
+        self._ran, self._budget = ran, MOST_CHECKS
         self._places: dict[tuple[int, bool], int] = {}
-        self._names = set(_IMPLICIT)
-        self._pending: collections.deque[tuple[int, _Part, bool]] = collections.deque(
-            (0, (operator.itemgetter(n), "a static argument" if n else "f"), False) for n in range(len(roots))
+        self._pending = collections.deque(
+            _Part(0, operator.itemgetter(n), type(root).__name__ if n else "f")
+            for n, root in enumerate(roots)
         )
-        self._unread: dict[str, list[tuple[int, _Part, bool]]] = collections.defaultdict(list)
+        self._long: collections.deque[_Part] = collections.deque()
+        self._members: dict[str, list[_Part]] = collections.defaultdict(list)
         self._namespaces: list[int] = []
-        while self._pending and len(self.checks) < _MOST_CHECKS:
-            self._visit(*self._pending.popleft())
-        names = frozenset(self._names)
+        while self._pending or self._long:
+            is_last = not self._pending
+            self._visit((self._pending or self._long).popleft(), is_last)
+        self.read = frozenset(name for name, uses in self.names.items() if uses != TALLIED)
         for place in self._namespaces:
             parent, step, _, twin, label = self.checks[place - 1]
-            test = _GainsNoneOf(names, frozenset(self._objects[place]))
+            test = comparisons.GainsNoneOf(self.read, frozenset(self.objects[place]))
             self.checks[place - 1] = parent, step, test, twin, label
 
-    def _add(self, parent: int, part: _Part, item: Any, test: _Test | None, twin: int = 0) -> int:
-        self.checks.append((parent, part[0], test, twin, part[1]))
-        self._objects.append(item)
+    def _add(self, part: _Part, item: Any, test: Test | None, twin: int = 0) -> int:
+        self.checks.append((part.parent, part.step, test, twin, part.label))
+        self.objects.append(item)
         return len(self.checks)
 
-    def _visit(self, parent: int, part: _Part, is_internal: bool) -> None:
-        """`is_internal`: an object of fgrad or of the standard library holds it."""
-        step, label = part
+    def _affords(self, cost: int, label: str) -> bool:
+        if cost > self._budget:
+            self.too_large = self.too_large or label
+            return False
+        self._budget -= cost
+        return True
+
+    def _visit(self, part: _Part, is_last: bool) -> None:
         try:
-            item = step(self._objects[parent])
-        except _GONE:  # an empty cell or slot
+            item = part.step(self.objects[part.parent])
+        except GONE:  # an empty cell or slot
             return
-        if isinstance(item, Sealed):
+        if isinstance(item, Sealed) or not self._affords(1, part.label):
             return
-        if (test := _as_a_whole(item)) is not None:
-            self._add(parent, part, item, test)
+        if type(item) is list and part.uses != TALLIED:
+            self.read_lists.add(id(item))
+        if () not in part.uses and self._visit_in_part(part, item):
+            return
+        if isinstance(item, (*SEQUENCES, *MAPPINGS, set, *_BUFFERS)) and _size(item) > _LONG:
+            if not is_last:
+                self._long.append(part)
+                return
+            if self._visit_in_bulk(part, item):
+                return
+        if (test := comparisons.as_a_whole(item)) is not None:
+            self._add(part, item, test)
             if isinstance(item, str):  # it may reach `getattr`
-                self._read([item])
-            return
+                self._read({item: WHOLE})
+        else:
+            self._visit_parts(part, item)
+
+    def _visit_in_part(self, part: _Part, item: Any) -> bool:
+        """Whether less than all of it needs comparing."""
+        kind = type(item)
+        if part.uses == TALLIED and (kind is int or item is None):
+            return True
+        if kind is _Definitions:
+            place = self._add(part, item, comparisons.has_size_of(item))
+            self._pending += (part._replace(parent=place, step=step) for step in closures.steps(item))
+            return True
+        entries = collections.defaultdict(set)
+        for first, *rest in part.uses:
+            entries[first].add(tuple(rest))
+        is_log, is_measured = entries.pop(End.TALLY, None), entries.pop(End.SIZE, None)
+        if kind not in _SUBSCRIPTED or (is_log and kind is not list):
+            return False
+        parts = []
+        for key, uses in entries.items():
+            index = slice(*key.bounds) if isinstance(key, Span) else key
+            # `get`, because a defaultdict would put a lost key back.
+            step = operator.methodcaller("get", index) if kind in _DICTS else operator.itemgetter(index)
+            try:
+                if step(item) is None and uses != TALLIED:  # then it matters whether the key is there
+                    step = functools.partial(_entry_or_nothing, index) if kind in _DICTS else step
+                    uses = {()}
+            except GONE:
+                return False
+            label = f"{part.label}[{'...' if isinstance(key, Span) else repr(key)}]"
+            parts.append(part._replace(step=step, label=label, uses=frozenset(uses)))
+        place = self._add(part, item, comparisons.has_size_of(item) if is_measured else has_type(kind))
+        self._pending += (entry._replace(parent=place) for entry in parts)
+        self.logs += [place] if is_log else []
+        return True
+
+    def _visit_in_bulk(self, part: _Part, item: Any) -> bool:
+        """Whether nothing is left to do for this long container."""
+        if isinstance(item, _BUFFERS):
+            return not self._affords(_size(item) * _item_size(item) // BYTES_PER_CHECK, part.label)
+        if bulk := comparisons.in_bulk(item, self._budget * _ENTRIES_PER_CHECK):
+            self._affords(bulk[1] // _ENTRIES_PER_CHECK, part.label)
+            self._add(part, item, bulk[0])
+            return True
+        return len(item) > self._budget and not self._affords(len(item), part.label)
+
+    def _visit_parts(self, part: _Part, item: Any) -> None:
+        _, step, label, is_internal, _ = part
         is_built = isinstance(item, type) and not (step is type or is_internal or label == "__class__")
         key = id(item), is_built
         if key in self._places and not isinstance(item, tuple):
             if not isinstance(item, (type, types.ModuleType)):
-                self._add(parent, part, item, None, self._places[key])
+                self._add(part, item, None, self._places[key])
             elif step is not type:
-                self._add(parent, part, item, _is(item))
+                self._add(part, item, is_same(item))
             return
+        if _is_used_up(item):
+            self.iterator = self.iterator or label
         is_plumbing = _is_plumbing(type(item))
         is_opaque = is_internal and is_plumbing and not dataclasses.is_dataclass(item)
-        self._places[key] = place = self._add(parent, part, item, _is(item) if is_opaque else _is_like(item))
-        parts: list[_Part]
+        test = is_same(item) if is_opaque else comparisons.is_like(item)
+        self._places[key] = place = self._add(part, item, test)
         if is_opaque:
-            parts = [(functools.partial(_target, weakref.ref(code)), label) for code in _users_code(item)]
-        else:
-            parts = list(self._parts(item, label))
-            is_internal = is_plumbing or (is_internal and isinstance(item, (*_SEQUENCES, *_MAPPINGS)))
-            self._attributes(place, item, label, is_internal, is_built=is_built)
-        self._pending.extend((place, part, is_internal) for part in parts)
+            targets = (functools.partial(_target, weakref.ref(code)) for code in _users_code(item))
+            self._pending += (_Part(place, target, label, is_internal) for target in targets)
+            return
+        is_internal = is_plumbing or (is_internal and isinstance(item, (*SEQUENCES, *MAPPINGS)))
+        parts = [_Part(place, get, name, is_internal, uses) for get, name, uses in self._parts(item, label)]
+        self._attributes(place, item, label, is_internal, is_built=is_built)
+        self._pending += parts
 
-    def _parts(self, item: Any, label: str) -> Iterator[_Part]:
-        if isinstance(item, _SEQUENCES) and len(item) <= _MOST_ITEMS:
-            yield from ((operator.itemgetter(n), f"{label}[{n}]") for n in range(len(item)))
-        elif isinstance(item, _MAPPINGS) and len(item) <= _MOST_ITEMS:
-            # `get`, because a defaultdict would put a lost key back.
-            yield from ((operator.methodcaller("get", key), f"{label}[{key!r}]") for key in list(item))
+    def _parts(self, item: Any, label: str) -> Iterator[tuple[Step, str, Uses]]:
+        if isinstance(item, SEQUENCES):
+            for n in range(len(item)):
+                yield operator.itemgetter(n), label if type(item) is _Definitions else f"{label}[{n}]", WHOLE
+        elif isinstance(item, MAPPINGS):
+            yield from ((operator.methodcaller("get", key), f"{label}[{key!r}]", WHOLE) for key in list(item))
         elif isinstance(item, types.FunctionType):
-            code = item.__code__
-            yield from (
-                (functools.partial(closures.cell, n), name) for n, name in enumerate(code.co_freevars)
-            )
-            if not closures.is_library(item.__globals__.get("__name__")):
-                variables, attributes = _loaded(code)
-                self._read(attributes)
-                if _reads_unnamed(code) and _is_users(item):
-                    self._read([_EVERY])
-                named = (name for name in variables if name in item.__globals__)
-                yield from ((functools.partial(closures.global_of, name), name) for name in named)
-            for name in ("__defaults__", "__kwdefaults__"):
-                if getattr(item, name):
-                    yield operator.attrgetter(name), f"{label}.{name}"
-        elif isinstance(item, closures.WRAPPERS):
-            yield from ((step, label) for step in closures.steps(item))
+            yield from self._variables(item, label)
+        elif isinstance(item, closures.WRAPPERS) or closures.is_bound_in_c(item):
+            yield from ((step, label, WHOLE) for step in closures.steps(item))
         elif isinstance(item, functools.cached_property):
-            yield operator.attrgetter("func"), label
+            yield operator.attrgetter("func"), label, WHOLE
+        elif isinstance(item, contextvars.ContextVar):
+            yield operator.methodcaller("get", None), label, WHOLE
+
+    def _variables(self, function: types.FunctionType, label: str) -> Iterator[tuple[Step, str, Uses]]:
+        code, uses = function.__code__, dict[str, Uses]()
+        if not closures.is_library(function.__globals__.get("__name__")):
+            if self._ran is not None and id(code) not in self._ran:
+                return
+            uses = named(code).variables
+            self._read(named(code).attributes)
+            if named(code).reads_unnamed and _is_users(function):
+                self._read({EVERY: WHOLE})
+            for name in uses:
+                if name in function.__globals__ and name not in (*code.co_freevars, *code.co_cellvars):
+                    yield functools.partial(closures.global_of, name), name, uses[name]
+        for n, name in enumerate(code.co_freevars):
+            yield functools.partial(closures.cell, n), name, uses.get(name, WHOLE)
+        for name in ("__defaults__", "__kwdefaults__"):
+            if getattr(function, name):
+                yield operator.attrgetter(name), f"{label}.{name}", WHOLE
 
     def _attributes(self, place: int, item: Any, label: str, is_internal: bool, *, is_built: bool) -> None:
         """`is_built`: a class is itself named, so that the function may make instances."""
@@ -193,42 +285,67 @@ class _Survey:
             read = _read_by_libraries(item) - {"__init__"} if own else read
             read |= {"__init__", "__post_init__"} if is_built else set()
         elif isinstance(item, types.ModuleType):
-            if closures.is_users_module(item):
-                members = {name: (place, operator.attrgetter(name)) for name in vars(item)}
-        elif not isinstance(item, (types.FunctionType, *closures.WRAPPERS)):
+            is_users = closures.is_users_module(item)
+            members = {
+                name: (place, operator.attrgetter(name))
+                for name, value in list(vars(item).items())
+                if is_users or (type(value) in (bool, int, float, str) and not name.startswith("__"))
+            }
+        elif isinstance(item, types.FunctionType):
+            members = {name: (place, operator.attrgetter(name)) for name in vars(item)}
+        elif not isinstance(item, closures.WRAPPERS) and kind is not _Definitions:
             if not closures.is_library(kind.__module__):
-                self._pending.append((place, (type, label), False))
+                self._pending.append(_Part(place, type, label))
             members = {slot.__name__: (place, slot.__get__) for slot in closures.slots(kind)}
-            if kind.__dictoffset__:
-                self._namespaces.append(own_place := self._add(place, (vars, label), vars(item), None))
-                members |= {name: (own_place, operator.itemgetter(name)) for name in vars(item)}
+            if closures.has_dict(kind):
+                self._namespaces.append(own_place := self._add(_Part(place, vars, label), vars(item), None))
+                members |= {name: (own_place, operator.itemgetter(name)) for name in list(vars(item))}
                 tables = _TABLES if isinstance(item, nn.Module) else []
                 empty = [name for name in tables if not vars(item).get(name, True)]
                 if len(empty) > 1:  # most of a model, so one check for all
-                    self._add(own_place, (operator.itemgetter(*empty), label), None, _are_empty)
+                    together = _Part(own_place, operator.itemgetter(*empty), label)
+                    self._add(together, None, comparisons.are_empty)
                     members = {name: member for name, member in members.items() if name not in empty}
             is_record = _is_plumbing(kind) and kind.__module__.startswith("fgrad")
-            is_record |= isinstance(item, _MAPPINGS)  # it may be its own `__dict__`
+            is_record |= isinstance(item, MAPPINGS)  # it may be its own `__dict__`
             read = frozenset(members) if is_record else _read_by_libraries(kind) | {"__wrapped__"}
-        is_data = not (isinstance(item, (type, types.ModuleType)) or _is_plumbing(kind))
+        is_data = not (isinstance(item, (type, types.ModuleType, types.FunctionType)) or _is_plumbing(kind))
         for name, (parent, step) in members.items():
-            visit = (parent, (step, f"{label}.{name}"), is_internal)
-            if name in read or name in self._names or (is_data and _EVERY in self._names):
-                self._pending.append(visit)
-            else:
-                self._unread[name].append(visit)
-                if is_data:
-                    self._unread[_EVERY].append(visit)
+            part = _Part(parent, step, f"{label}.{name}", is_internal)
+            if name in read or self.names.get(name) == WHOLE or (is_data and EVERY in self.names):
+                self._pending.append(part)
+                continue
+            if name in self.names:
+                self._pending.append(part._replace(uses=self.names[name]))
+            for waiting in (name, EVERY) if is_data else (name,):
+                self._members[waiting].append(part)
 
-    def _read(self, names: Sequence[str]) -> None:
-        self._names.update(names)
-        for name in names:
-            self._pending.extend(self._unread.pop(name, ()))
+    def _read(self, attributes: Mapping[str, Uses]) -> None:
+        for name, uses in attributes.items():
+            before = self.names.get(name, frozenset())
+            if before != WHOLE and (new := uses - before):
+                self.names[name] = WHOLE if () in new else before | new
+                self._pending += (part._replace(uses=new) for part in self._members.get(name, ()))
+
+
+def _size(item: Any) -> int:
+    return item.size if isinstance(item, np.ndarray) else len(item)
+
+
+def _item_size(buffer: Any) -> int:
+    return getattr(buffer, "itemsize", 1)
+
+
+def _is_used_up(item: Any) -> bool:
+    """Whether reading it moves it on, in a way that nothing can see or take back."""
+    if isinstance(item, io.IOBase):  # one that can be written to is a log
+        return not item.closed and not item.writable()
+    return hasattr(type(item), "__next__") or isinstance(item, (queue.Queue, queue.SimpleQueue))
 
 
 def _is_plumbing(kind: type) -> bool:
     """Objects of fgrad and of the standard library, such as a logger, which lead to much that is not used."""
-    is_open = issubclass(kind, (*_SEQUENCES, *_MAPPINGS, *closures.WRAPPERS, types.SimpleNamespace))
+    is_open = issubclass(kind, (*SEQUENCES, *MAPPINGS, *closures.WRAPPERS, types.SimpleNamespace))
     if is_open or kind.__module__ in ("builtins", "abc", "argparse"):
         return False
     return closures.is_library(kind.__module__, also=("fgrad",))
@@ -239,7 +356,9 @@ def _users_code(item: Any) -> Iterator[Any]:
     pending, seen = [item] if type(item).__module__.startswith("fgrad") else [], {id(item)}
     for parent in pending:
         for _, child in closures.children(parent):
-            if id(child) in seen or len(seen) > _MOST_CHECKS or _as_a_whole(child):
+            if id(child) in seen or len(seen) > _MOST_MODEL_OBJECTS:
+                continue
+            if isinstance(child, _BUFFERS) or comparisons.as_a_whole(child):
                 continue
             seen.add(id(child))
             if type(child) is dict and "__builtins__" in child:  # all the globals of a module
@@ -250,41 +369,6 @@ def _users_code(item: Any) -> Iterator[Any]:
                 pending.append(child)
             elif not closures.is_library(child.__module__):
                 yield child
-
-
-@functools.lru_cache(maxsize=4096)
-def _loaded(code: types.CodeType) -> tuple[tuple[str, ...], tuple[str, ...]]:
-    """The globals that the code reads, and the attributes that it may read."""
-    variables: list[str] = []
-    attributes: list[str] = []
-    for instruction in dis.get_instructions(code):
-        if instruction.opname in ("LOAD_GLOBAL", "LOAD_NAME"):
-            variables.append(instruction.argval)
-        elif instruction.opname in ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR"):
-            attributes.append(instruction.argval)
-    for constant in code.co_consts:
-        if isinstance(constant, types.CodeType):
-            variables += _loaded(constant)[0]
-            attributes += _loaded(constant)[1]
-        else:
-            strings = constant if isinstance(constant, tuple) else [constant]
-            attributes += [string for string in strings if isinstance(string, str)]
-    return tuple(dict.fromkeys(variables)), tuple(dict.fromkeys(attributes))
-
-
-@functools.lru_cache(maxsize=4096)
-def _reads_unnamed(code: types.CodeType) -> bool:
-    """Whether it may read attributes that it does not name, as by `**vars(config)`."""
-    variables, attributes = _loaded(code)
-    if not {"vars", "asdict", "astuple", "__dict__"}.isdisjoint((*variables, *attributes)):
-        return True
-    return "getattr" in variables and _builds_strings(code)
-
-
-def _builds_strings(code: types.CodeType) -> bool:
-    inner = (constant for constant in code.co_consts if isinstance(constant, types.CodeType))
-    is_here = any(step.opname == "BUILD_STRING" for step in dis.get_instructions(code))
-    return is_here or any(map(_builds_strings, inner))
 
 
 def _is_users(function: types.FunctionType) -> bool:
@@ -299,111 +383,23 @@ def _read_by_libraries(kind: type) -> frozenset[str]:
 
 @functools.lru_cache(maxsize=256)
 def _read_by_methods(cls: type) -> frozenset[str]:
-    methods = (member.fget if isinstance(member, property) else member for member in vars(cls).values())
-    return frozenset().union(*(_loaded(m.__code__)[1] for m in methods if isinstance(m, types.FunctionType)))
+    members = (member.fget if isinstance(member, property) else member for member in vars(cls).values())
+    return frozenset().union(
+        *(named(m.__code__).attributes for m in members if type(m) is types.FunctionType)
+    )
 
 
-def _inherited(name: str, cls: type) -> list[Any]:
-    """Every definition, since `super()` reaches those that are overridden."""
-    return [vars(base)[name] for base in cls.__mro__ if name in vars(base)]
+def _inherited(name: str, cls: type) -> _Definitions:
+    return _Definitions([vars(base)[name] for base in cls.__mro__ if name in vars(base)])
+
+
+def _entry_or_nothing(key: Any, mapping: Mapping[Any, Any]) -> tuple[Any, ...] | None:
+    return (mapping[key],) if key in mapping else None
+
+
+def _variable(name: str, _: object) -> str | None:
+    return os.environ.get(name)
 
 
 def _target(reference: Callable[[], Any], _: object) -> Any:
     return reference()
-
-
-def _as_a_whole(item: Any) -> _Test | None:
-    """The test for what has no parts to follow."""
-    kind = type(item)
-    if item is None:
-        return _is_none
-    if isinstance(item, Tensor):
-        return _is_tensor
-    if kind is slice:
-        return lambda value: type(value) is slice and repr(value) == repr(item)
-    if _is_value(kind):
-        return lambda value: value is item or (type(value) is kind and value == item)
-    if isinstance(item, set):
-        size, members = len(item), frozenset(item) if len(item) <= _MOST_ITEMS else None
-        return lambda value: type(value) is kind and (value == members if members else len(value) == size)
-    if isinstance(item, np.ndarray):
-        if item.size > _MOST_ITEMS:
-            return _is(item)
-        contents = item.shape, item.dtype, item.tobytes()
-        return lambda value: type(value) is kind and (value.shape, value.dtype, value.tobytes()) == contents
-    return None
-
-
-def _is_like(item: Any) -> _Test:
-    """The test for all but its parts."""
-    if isinstance(item, types.FunctionType):
-        code = item.__code__
-        return lambda value: value.__code__ is code
-    has_type = _has_type(type(item))
-    if isinstance(item, _MAPPINGS) and len(item) <= _MOST_ITEMS:
-        keys = list(item)
-        return lambda value: has_type(value) and list(value) == keys
-    if isinstance(item, (*_SEQUENCES, *_MAPPINGS)):
-        size = len(item)
-        return lambda value: has_type(value) and len(value) == size
-    if _is_plain(type(item)) or isinstance(item, (nn.Module, types.SimpleNamespace, *closures.WRAPPERS)):
-        return has_type
-    return _is(item)
-
-
-def _is_plain(kind: type) -> bool:
-    """All its state is in attributes: no part of it is written in C."""
-    flags = {cls.__flags__ & (_HEAP_TYPE | _IMMUTABLE_TYPE) for cls in kind.__mro__[:-1]}
-    return flags == {_HEAP_TYPE} and cast(object, kind.__new__) is object.__new__
-
-
-def _is_value(kind: type) -> bool:
-    """Such as a number, a path or a builtin function."""
-    if issubclass(kind, _VALUES):
-        return True
-    if issubclass(kind, (tuple, *_MAPPINGS, *closures.WRAPPERS)) or dataclasses.is_dataclass(kind):
-        return False
-    has_equality = any("__eq__" in vars(cls) for cls in kind.__mro__[:-1])
-    return has_equality and issubclass(kind, Hashable) and closures.is_library(kind.__module__, also=())
-
-
-@dataclasses.dataclass(frozen=True, slots=True)
-class _GainsNoneOf:
-    """The test for an object's `__dict__`."""
-
-    names: frozenset[str]
-    present: frozenset[str]
-
-    def __call__(self, now: dict[str, Any]) -> bool:
-        if self.present.issuperset(now):
-            return True
-        return _EVERY not in self.names and self.names.isdisjoint(now.keys() - self.present)
-
-
-def _has_type(kind: type) -> _Test:
-    reference = weakref.ref(kind)
-    return lambda value: type(value) is reference()
-
-
-def _is(item: Any) -> _Test:
-    try:
-        reference = weakref.ref(item)
-    except TypeError:
-        return functools.partial(operator.is_, item)
-    return lambda value: value is reference() is not None
-
-
-def _is_tensor(value: object) -> bool:
-    return isinstance(value, Tensor)
-
-
-def _are_empty(containers: tuple[Any, ...]) -> bool:
-    return not any(containers)
-
-
-def _is_none(value: object) -> bool:
-    return value is None
-
-
-def _is_none_or(reference: Callable[[], Any], value: object) -> bool:
-    return value is None or value is reference()

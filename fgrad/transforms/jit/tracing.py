@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fgrad import _torch, tree
+from fgrad import _torch
 from fgrad.calls import recurrent
 from fgrad.calls.draws import Keys
 from fgrad.calls.operands import (
@@ -26,16 +26,11 @@ from fgrad.calls.operands import (
     spellings,
     tensors_in,
 )
-from fgrad.calls.watcher import Outcome, Plan, Watcher, copies, until_done
+from fgrad.calls.watcher import Outcome, Plan, Watcher
 from fgrad.errors import users_line
-from fgrad.transforms.closures import Closures, Reader
-from fgrad.transforms.jit.aliases import owners
 from fgrad.transforms.jit.bounds import within_bounds
-from fgrad.transforms.jit.floats import Floats, floor_divide, has_slope_at_bounds
-from fgrad.transforms.jit.guards import Guard
-from fgrad.transforms.layout import Layout
-from fgrad.transforms.reverse import tensor_leaves
-from fgrad.tree.core import Tree, describe
+from fgrad.transforms.jit.floats import Floats, floor_divide
+from fgrad.transforms.jit.observer import Observer
 
 aten = torch.ops.aten
 
@@ -61,132 +56,22 @@ _UNTRACEABLE = frozenset(
 
 
 @dataclass
-class Trace:
-    """`graph` takes the arguments' tensors, what `reader` gives, and `constants`.
-
-    It returns the output's tensors, then, if there are assumptions, whether each holds.
-    """
-
-    graph: torch.fx.GraphModule
-    guard: Guard
-    reader: Reader
-    closed_over: list[Tensor]
-    constants: list[Tensor]
-    output: Layout
-    owners: list[int | None]  # of the outputs' memory
-    returned_floats: list[int]  # the outputs that stand for Python floats
-    assumptions: list[str]  # the line of each
-
-
-@dataclass
-class Uncompiled:
-    """The function runs as it is. With no reason, because plain autograd is recording it."""
-
-    reason: str | None
-
-
-@dataclass
-class _GiveUp(Outcome):
+class GiveUp(Outcome):
     reason: str
 
 
-def trace(
-    function: Callable[[list[Tensor]], Tree],
-    tensors: Sequence[Tensor],
-    floats: Collection[int],
-    roots: Sequence[Any],
-) -> Trace | Uncompiled:
-    from torch.fx.experimental.proxy_tensor import make_fx  # slow to import
-
-    closures, guard = Closures(roots), Guard(roots)
-    has_slope_at_bounds()  # found out where no tracer is looking
-    # Objects of their own, so that a tensor passed twice, or also closed over, is not taken for one.
-    inputs = [t.detach().requires_grad_(t.requires_grad and torch.is_grad_enabled()) for t in tensors]
-    plan: Plan = set()
-
-    def attempt() -> Trace | Uncompiled | Outcome:
-        runs: list[tuple[_Tracer, Tree]] = []
-
-        def flat(*traced: Tensor) -> list[Tensor]:
-            given = copies(traced, plan)
-            tracer = _Tracer([*traced, *closures.tensors], plan, [given[index] for index in floats])
-            with _Reads(tracer), _torch.announced_as_compiling():
-                result = tracer.run(lambda: function(given))
-            runs.append((tracer, result))
-            if isinstance(result, Outcome):
-                return []
-            return tensor_leaves(result) + ([torch.stack(tracer.checks)] if tracer.checks else [])
-
-        graph = make_fx(flat)(*inputs)
-        [(tracer, result)] = runs
-        if isinstance(result, Outcome):
-            return Uncompiled(result.reason) if isinstance(result, _GiveUp) else result
-        outputs = tensor_leaves(result)
-        if torch.is_grad_enabled() and any(output.requires_grad for output in outputs):
-            return Uncompiled(None)
-        for leaf in tree.leaves(result):
-            if not isinstance(leaf, Tensor) and Closures([leaf]).tensors:
-                return Uncompiled(f"it returns {describe(leaf)}, which holds tensors but is no tree")
-        used = _constants(graph)
-        reader, closed_over = closures.reader(tracer.seen | used.keys())
-        constants = [tensor for identity, tensor in used.items() if identity not in set(map(id, closed_over))]
-        given_memory = {_torch.storage_key(tensor) for tensor in (*inputs, *closures.tensors)}
-        if any(
-            _torch.storage_key(t) in given_memory or _torch.storage_key(t) in tracer.made for t in constants
-        ):
-            return Uncompiled("it wraps a tensor where the tracer cannot follow, as nn.Parameter does")
-        _lift(graph, [*closed_over, *constants])
-        guard.settle(roots)
-        return Trace(
-            graph,
-            guard,
-            reader,
-            closed_over,
-            constants,
-            Layout(result),
-            owners(outputs, [*inputs, *closed_over]),
-            [n for n, output in enumerate(outputs) if output in tracer.floats],
-            tracer.lines,
-        )
-
-    return until_done(plan, attempt)
-
-
-def _constants(graph: torch.fx.GraphModule) -> dict[int, Tensor]:
-    values = (getattr(graph, str(node.target)) for node in graph.graph.find_nodes(op="get_attr"))
-    return {id(value): value for value in values if isinstance(value, Tensor)}
-
-
-def _lift(module: torch.fx.GraphModule, tensors: Sequence[Tensor]) -> None:
-    """Make these constants further inputs, so that the compiler cannot fold their values in."""
-    graph = module.graph
-    with graph.inserting_before(next(node for node in graph.nodes if node.op != "placeholder")):
-        inputs = {id(tensor): graph.placeholder(f"constant_{n}") for n, tensor in enumerate(tensors)}
-    names = set()
-    for node in graph.find_nodes(op="get_attr"):
-        if (lifted := inputs.get(id(getattr(module, node.target)))) is not None:
-            names.add(node.target)
-            node.replace_all_uses_with(lifted)
-            graph.erase_node(node)
-    for node in graph.find_nodes(op="call_function", target=aten.lift_fresh_copy.default):
-        node.target = aten.clone.default
-    for name in names:
-        delattr(module, name)
-    graph.set_codegen(torch.fx.graph.CodeGen())
-    module.recompile()
-
-
-class _Tracer(Watcher):
+class Tracer(Watcher):
     def __init__(self, protected: list[Tensor], plan: Plan, floats: Sequence[Tensor]) -> None:
         super().__init__(protected, plan, Keys())
         self.seen: set[int] = set()  # a tensor counts even if only its shape is used
         self.made: weakref.WeakValueDictionary[int, torch.UntypedStorage] = weakref.WeakValueDictionary()
         self.checks: list[Tensor] = []
         self.lines: list[str] = []
+        self.reads_in_python = False  # a number, as by `.item()`
         self.floats = Floats(floats, self._require_float)
 
     def give_up(self, what: str) -> NoReturn:
-        self.abandon(_GiveUp(f"the code at {users_line()} {what}"))
+        self.abandon(GiveUp(f"the code at {users_line()} {what}"))
 
     def _require_float(self, holds: Tensor) -> None:
         if not holds:
@@ -216,6 +101,7 @@ class _Tracer(Watcher):
         if func is Tensor.__deepcopy__:
             return args[0].detach().clone().requires_grad_(args[0].requires_grad)
         if func in _READS_VALUE:
+            self.reads_in_python = True
             self.assume_value(args[0])
             with _torch.untraced(), _torch.Suspension(1):
                 return func(_torch.raw(args[0]), *args[1:], **kwargs)
@@ -247,15 +133,15 @@ def _floors_floats(func: Any, args: Args, kwargs: Kwargs) -> bool:
     return is_usual and torch.result_type(*args).is_floating_point
 
 
-class _Reads(_torch.DispatchMode):
+class Reads(_torch.DispatchMode):
     """Catches the values that torch's own code reads, and the shapes that depend on values."""
 
-    def __init__(self, tracer: _Tracer) -> None:
+    def __init__(self, tracer: Tracer, observer: Observer) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self._tracer = tracer
+        self._tracer, self._observer = tracer, observer
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Args = (), kwargs: Kwargs | None = None) -> Any:
-        with _torch.functions_unwatched():
+        with _torch.functions_unwatched(), self._observer.paused():
             result = self._run(func, args, kwargs or {})
             given = set(map(_torch.storage_key, operands(args, kwargs or {})))
             for tensor in tensors_in([result]):

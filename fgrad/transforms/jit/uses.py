@@ -1,0 +1,141 @@
+"""What a function's bytecode does with each variable and attribute that it names.
+
+A pattern that is not recognized counts as a use of the whole value, which is always safe.
+"""
+
+from __future__ import annotations
+
+import collections
+import dis
+import enum
+import functools
+import types
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+
+class End(enum.Enum):
+    SIZE = "only its length, shape or dtype is read"
+    TALLY = "a constant is added to it, or it is appended to, and nothing is read"
+
+
+@dataclass(frozen=True)
+class Span:
+    """A slice that can be hashed."""
+
+    bounds: tuple[Any, ...]
+
+
+# Constant subscripts, then perhaps an `End`: `len(data["train"])` is `("train", End.SIZE)`.
+Use = tuple[Hashable, ...]
+Uses = frozenset[Use]
+WHOLE: Uses = frozenset([()])
+TALLIED: Uses = frozenset([(End.TALLY,)])
+
+_VARIABLES = ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_DEREF", "LOAD_CLASSDEREF", "LOAD_FROM_DICT_OR_DEREF")
+_ATTRIBUTES = ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR")
+_WRITES = [f"{verb}_{what}" for verb in ("STORE", "DELETE") for what in ("GLOBAL", "DEREF", "ATTR")]
+_NOISE = ("EXTENDED_ARG", "PRECALL", "PUSH_NULL", "NOP")
+_SPELLINGS = {"LOAD_SMALL_INT": "LOAD_CONST", "LOAD_METHOD": "LOAD_ATTR"}  # of other Python releases
+_ADD = ("LOAD_CONST", "BINARY_OP")
+_ADD_TO_ENTRY = ("LOAD_CONST", "COPY", "COPY", "BINARY_SUBSCR", *_ADD, "SWAP", "SWAP", "STORE_SUBSCR")
+
+_Op = tuple[str, Any]
+
+
+@dataclass(frozen=True)
+class Named:
+    """A write counts as a use: it has no effect only if the value is there already."""
+
+    variables: dict[str, Uses]
+    attributes: dict[str, Uses]
+    builds_strings: bool
+
+    @property
+    def reads_unnamed(self) -> bool:
+        """Whether it may read attributes that it does not name, as by `**vars(config)`."""
+        if not {"vars", "asdict", "astuple", "__dict__"}.isdisjoint((*self.variables, *self.attributes)):
+            return True
+        return self.builds_strings and not {"getattr", "setattr"}.isdisjoint(self.variables)
+
+
+@functools.lru_cache(maxsize=4096)
+def named(code: types.CodeType) -> Named:
+    variables: dict[str, Uses] = collections.defaultdict(frozenset)
+    attributes: dict[str, Uses] = collections.defaultdict(frozenset)
+    ops = [_plain(step) for step in dis.get_instructions(code) if step.opname not in _NOISE]
+    counted: set[int] = set()  # the stores that end a tally
+    for n, (op, name) in enumerate(ops):
+        if op in _VARIABLES or op in _ATTRIBUTES:
+            store = _end_of_tally(ops, n)
+            counted.add(store)
+            (variables if op in _VARIABLES else attributes)[name] |= TALLIED if store else {_use(ops, n)}
+        elif op in _WRITES and n not in counted:
+            (attributes if op.endswith("_ATTR") else variables)[name] |= WHOLE
+    builds_strings = any(op == "BUILD_STRING" for op, _ in ops)
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            inner = named(constant)
+            builds_strings |= inner.builds_strings
+            for own, theirs in ((variables, inner.variables), (attributes, inner.attributes)):
+                for name, uses in theirs.items():
+                    own[name] |= uses
+        else:  # a string may reach `getattr`
+            for string in constant if isinstance(constant, (tuple, frozenset)) else [constant]:
+                if isinstance(string, str):
+                    attributes[string] |= WHOLE
+    return Named(dict(variables), dict(attributes), builds_strings)
+
+
+def _plain(step: dis.Instruction) -> _Op:
+    if step.opname == "BINARY_OP" and step.argrepr == "[]":
+        return "BINARY_SUBSCR", None
+    return _SPELLINGS.get(step.opname, step.opname), step.argval
+
+
+def _follows(ops: Sequence[_Op], start: int, *names: str) -> bool:
+    return tuple(op for op, _ in ops[start : start + len(names)]) == names
+
+
+def _end_of_tally(ops: Sequence[_Op], n: int) -> int:
+    """The place of the store, if the load at `n` begins `name += 1`. Otherwise 0."""
+    op, name = ops[n]
+    if op == "LOAD_ATTR":
+        is_tally = ops[n - 1][0] == "COPY" and _follows(ops, n + 1, *_ADD, "SWAP", "STORE_ATTR")
+        return n + 4 if is_tally and ops[n + 4][1] == name else 0
+    is_tally = _follows(ops, n + 1, *_ADD, op.replace("LOAD", "STORE"))
+    return n + 3 if is_tally and ops[n + 3][1] == name else 0
+
+
+def _use(ops: Sequence[_Op], load: int) -> Use:
+    keys: list[Hashable] = []
+    n = load + 1
+    while subscript := _subscript(ops, n):
+        keys.append(subscript[0])
+        n += subscript[1]
+    if _follows(ops, n, *_ADD_TO_ENTRY):
+        return *keys, ops[n][1], End.TALLY
+    if ops[n] == ("LOAD_ATTR", "append"):
+        return *keys, End.TALLY
+    if ops[n] == ("LOAD_ATTR", "get") and any(
+        _follows(ops, n + 1, *["LOAD_CONST"] * count, "CALL") and ops[n + 1 + count][1] == count
+        for count in (1, 2)
+    ):
+        return *keys, ops[n + 1][1]
+    while ops[load][0] == "LOAD_ATTR":
+        load -= 1
+    is_measured = ops[load - 1] == ("LOAD_GLOBAL", "len") and ops[n] == ("CALL", 1)
+    if is_measured or (ops[n][0] == "LOAD_ATTR" and ops[n][1] in ("shape", "ndim", "size", "dtype")):
+        return *keys, End.SIZE
+    return tuple(keys)
+
+
+def _subscript(ops: Sequence[_Op], n: int) -> tuple[Hashable, int] | None:
+    """A constant key or slice, and how many operations apply it."""
+    if _follows(ops, n, "LOAD_CONST", "BINARY_SUBSCR"):
+        return ops[n][1], 2
+    for ending in (("BUILD_SLICE", "BINARY_SUBSCR"), ("BINARY_SLICE",)):
+        if _follows(ops, n, "LOAD_CONST", "LOAD_CONST", *ending) and ops[n + 2][1] != 3:
+            return Span((ops[n][1], ops[n + 1][1])), 2 + len(ending)
+    return None
