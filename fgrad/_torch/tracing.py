@@ -12,7 +12,7 @@ has_function_modes: Callable[[], int] = torch._C._len_torch_function_stack  # a 
 
 def is_from_compiler(error: Exception) -> bool:
     """Operators such as `flex_attention` and `scan` call `torch.compile`, which fails under fgrad's modes."""
-    return type(error).__module__.startswith("torch._dynamo")
+    return type(error).__module__.startswith("torch._dynamo") or "HigherOrderOperator" in str(error)
 
 
 def forget_source(graph: torch.fx.GraphModule) -> None:

@@ -4,14 +4,17 @@ import collections
 import contextvars
 import cProfile
 import functools
+import io
 import itertools
 import logging
 import os
 import queue
 import random
+import sys
 import threading
 import time
 import types
+import typing
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -167,6 +170,7 @@ PROGRAMS = {
     "bound next": (lambda: iter(range(9)).__next__, lambda s, x: s(), "iterator"),
     "partial next": (lambda: functools.partial(next, itertools.count()), lambda s, x: s(), "iterator"),
     "loader": (lambda: iter(DataLoader(torch.arange(9.0))), lambda s, x: next(s), "iterator"),
+    "file": (lambda: io.StringIO("123456789"), lambda s, x: int(s.read(1)), "iterator"),
     "queue": (filled_queue, lambda s, x: s.get(), "iterator"),
     "numpy": (Box, lambda s, x: np.random.rand(), "NumPy's global"),
     "random": (Box, lambda s, x: random.gauss(0, 1), "Python's `random`"),
@@ -301,6 +305,29 @@ def test_clocks_files_and_entropy_are_read_on_each_call(tmp_path):
                 path.write_text(str(n))
                 seen.add(f(torch.ones(())).item())
         assert len(seen) == 4
+
+
+class Batch(typing.NamedTuple):
+    x: torch.Tensor
+
+    def counted(self):
+        return self.x * count_global(None, None)
+
+
+def test_state_behind_an_arguments_method_or_a_late_import(tmp_path, monkeypatch):
+    def imports(batch):
+        from late_settings import state
+
+        state["n"] += 1
+        return batch.x * state["n"]
+
+    (tmp_path / "late_settings.py").write_text("state = {'n': 0}")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setitem(globals(), "STEPS", 0)
+    for f in (lambda batch: batch.counted(), imports):
+        with pytest.warns(fgrad.FgradWarning, match="it changes"):
+            assert [fgrad.jit(f)(Batch(torch.ones(()))).item() for _ in range(4)] == [1, 2, 3, 4]
+    del sys.modules["late_settings"]
 
 
 def test_a_profiler_keeps_running():

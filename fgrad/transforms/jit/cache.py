@@ -188,7 +188,7 @@ class _Cache(Sealed):
 
         first = traced()
         if isinstance(first, Uncompiled):
-            entry.is_watched &= not first.has_effects
+            entry.is_watched &= first.may_be_watched
             return first
         entry.compilations += 1
         if isinstance(first, Trace):
@@ -202,7 +202,7 @@ class _Cache(Sealed):
         entry.is_watched = False
         entry.restless += 1
         if entry.restless == MOST_RESTLESS:
-            entry.give_up(first.reason)
+            entry.give_up(first.changes[0].reason)
         elif first.results and all(change.is_filling for change in first.changes):
             # Likely a cache, so a trace that finds it filled can be compiled now.
             second = traced()

@@ -7,6 +7,7 @@ import collections
 import contextlib
 import copy
 import operator
+import sys
 import types
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -26,7 +27,7 @@ _ABSENT = object()
 
 
 class Change(NamedTuple):
-    what: str  # completes "the function ..."
+    reason: str  # to run uncompiled, and what to do about it
     is_filling: bool = False  # there was nothing before, as in a cache
 
 
@@ -52,8 +53,14 @@ class Effects:
     def changes(self) -> list[Change]:
         """All but those to counters and logs that the function never reads."""
         found = [*self._changed_values(), *(change for scope in self._scopes for change in scope.gains())]
-        generator = self._generators.drawn_from()
-        return found + ([Change(f"draws from {generator}")] if generator else [])
+        if generator := self._generators.drawn_from():
+            found.append(Change(f"it draws from {generator}. Pass the values in, or a key for fgrad.random"))
+        if self.observer.source:
+            found.append(Change(f"{self.observer.source}. Read it outside, and pass the value in"))
+        for name in self._survey.unimported:  # no survey has seen its state
+            if name in sys.modules and closures.is_users_module(sys.modules[name]):
+                found.append(Change(f"it imports {name}. Import it beforehand", is_filling=True))
+        return found
 
     def logged(self) -> dict[int, list[Any]]:
         """What each log has gained, by the log's id."""
@@ -98,7 +105,7 @@ class Effects:
                     now[place] = value
                     continue
             if not isinstance(test, comparisons.GainsNoneOf):  # its scope names the attribute
-                yield Change(f"changes `{label}`", old is None or self._has_only_grown(old))
+                yield _change(label, old is None or self._has_only_grown(old))
             else:
                 now[place] = old
 
@@ -142,7 +149,7 @@ class _Scope:
         for name, old, new in self._changed():
             is_new = old is _ABSENT
             if (is_new and name in self._read) or (name not in self._used and _holds_tensors(new)):
-                yield Change(f"changes `{self._prefix}{name}`", is_new)
+                yield _change(self._prefix + name, is_new)
 
     def restore(self) -> None:
         """Any other change is another thread's."""
@@ -168,6 +175,10 @@ class _Variables(_Scope):
             del self._owner.__closure__[names.index(name)].cell_contents
         else:
             self._owner.__closure__[names.index(name)].cell_contents = value
+
+
+def _change(label: str, is_filling: bool) -> Change:
+    return Change(f"it changes `{label}`. Pass that in as an argument, and return its new value", is_filling)
 
 
 def _scopes(item: Any, label: str, survey: Survey) -> Iterator[_Scope]:

@@ -119,10 +119,15 @@ class Survey:
         self.read_lists: set[int] = set()  # the ids of those that are used in any other way
         self.iterator: str | None = None
         self.too_large: str | None = None
+        self.unimported: list[str] = []  # modules that a function would import
         self._ran, self._budget = ran, MOST_CHECKS
         self._places: dict[tuple[int, bool], int] = {}
         self._pending = collections.deque(
-            _Part(0, operator.itemgetter(n), type(root).__name__ if n else "f")
+            _Part(
+                0,
+                operator.itemgetter(n),
+                (root if isinstance(root, type) else type(root)).__name__ if n else "f",
+            )
             for n, root in enumerate(roots)
         )
         self._long: collections.deque[_Part] = collections.deque()
@@ -192,7 +197,7 @@ class Survey:
         for key, uses in entries.items():
             index = slice(*key.bounds) if isinstance(key, Span) else key
             # `get`, because a defaultdict would put a lost key back.
-            step = operator.methodcaller("get", index) if kind in _DICTS else operator.itemgetter(index)
+            step: Step = operator.methodcaller("get", index) if kind in _DICTS else operator.itemgetter(index)
             try:
                 if step(item) is None and uses != TALLIED:  # then it matters whether the key is there
                     step = functools.partial(_entry_or_nothing, index) if kind in _DICTS else step
@@ -265,6 +270,11 @@ class Survey:
             self._read(named(code).attributes)
             if named(code).reads_unnamed and _is_users(function):
                 self._read({EVERY: WHOLE})
+            for name in named(code).modules:
+                if name not in sys.modules:
+                    self.unimported.append(name)
+                elif closures.is_users_module(sys.modules[name]):
+                    yield functools.partial(_imported, name), name, WHOLE
             for name in uses:
                 if name in function.__globals__ and name not in (*code.co_freevars, *code.co_cellvars):
                     yield functools.partial(closures.global_of, name), name, uses[name]
@@ -338,8 +348,8 @@ def _item_size(buffer: Any) -> int:
 
 def _is_used_up(item: Any) -> bool:
     """Whether reading it moves it on, in a way that nothing can see or take back."""
-    if isinstance(item, io.IOBase):  # one that can be written to is a log
-        return not item.closed and not item.writable()
+    if isinstance(item, io.IOBase):
+        return not item.closed and item.readable() and item not in (sys.stdout, sys.stderr)
     return hasattr(type(item), "__next__") or isinstance(item, (queue.Queue, queue.SimpleQueue))
 
 
@@ -395,6 +405,10 @@ def _inherited(name: str, cls: type) -> _Definitions:
 
 def _entry_or_nothing(key: Any, mapping: Mapping[Any, Any]) -> tuple[Any, ...] | None:
     return (mapping[key],) if key in mapping else None
+
+
+def _imported(name: str, _: object) -> types.ModuleType:
+    return sys.modules[name]
 
 
 def _variable(name: str, _: object) -> str | None:

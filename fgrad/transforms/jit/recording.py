@@ -54,7 +54,7 @@ class Uncompiled:
     """
 
     reason: str | None
-    has_effects: bool = False
+    may_be_watched: bool = True
 
 
 @dataclass
@@ -64,13 +64,6 @@ class Changing:
     changes: list[Change]
     results: list[Tree]  # the call's result, or nothing if the trace was taken back
     undo: Callable[[], None]
-
-    @property
-    def reason(self) -> str:
-        what = self.changes[0].what
-        if what.startswith("draws"):
-            return f"it {what}. Draw outside and pass the values in, or pass a key to fgrad.random"
-        return f"it {what}. Pass that in as an argument, and return its new value"
 
 
 def record(
@@ -82,7 +75,7 @@ def record(
     survey = Survey(roots)
     if survey.iterator:
         reason = f"it uses the iterator `{survey.iterator}`. Take the next item outside, and pass it in"
-        return Uncompiled(reason, has_effects=True)
+        return Uncompiled(reason, may_be_watched=False)
     has_slope_at_bounds()  # found out where no tracer is looking
     plan: Plan = set()
     recording = _Recording(function, tensors, floats, survey, plan)
@@ -93,7 +86,7 @@ def record(
     except Exception as error:
         hint = ". If it needs a Python float, mark that argument static" if floats else ""
         reason = f"the code at {users_line(error)} cannot be traced ({summary(error)}){hint}"
-        return Uncompiled(reason, recording.has_effects)
+        return Uncompiled(reason, not (recording.has_effects or tracing.is_from_compiler(error)))
 
 
 class _Recording:
@@ -137,7 +130,7 @@ class _Recording:
                 self.has_effects |= bool(runs[0].effects.changes() or runs[0].effects.logged())
                 runs[0].effects.undo()
         if isinstance(answer, Uncompiled):
-            answer.has_effects = self.has_effects
+            answer.may_be_watched = not self.has_effects
         return answer
 
     def _judged(self, graph: torch.fx.GraphModule, run: _Run) -> Trace | Uncompiled | Changing | Outcome:
@@ -147,8 +140,6 @@ class _Recording:
             # The trace was a real call, unless stand-ins for the arguments may have been stored.
             is_real = not self._floats and not any(tensor.requires_grad for tensor in self._inputs)
             return Changing(run.changes, [run.result] * is_real, run.effects.undo)
-        if run.observer.source:
-            return Uncompiled(f"{run.observer.source}. Read it outside, and pass the value in")
         outputs = tensor_leaves(run.output)
         if torch.is_grad_enabled() and any(output.requires_grad for output in outputs):
             return Uncompiled(None)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from typing import Any
@@ -11,6 +12,7 @@ import torch
 from torch import Tensor
 
 from fgrad import tree
+from fgrad.transforms.closures import is_library
 from fgrad.tree.core import Tree, describe
 
 _SIMPLE = frozenset({type(None), int, bool, str, complex, bytes})
@@ -63,12 +65,19 @@ class Signature:
         else:
             children, structure = opened
             self.key.append((structure, tuple(value) if isinstance(value, Mapping) else None))
+        if kind is not dict and kind is not tuple and _is_users(kind):  # its methods may name state
+            self.objects += [] if any(known is kind for known in self.objects) else [kind]
         for child in children:
             if type(child) is Tensor:
                 self.key.append(outline(child))
                 self.tensors.append(child)
             else:
                 self._add(child)
+
+
+@functools.lru_cache(maxsize=256)
+def _is_users(kind: type) -> bool:
+    return not is_library(kind.__module__)
 
 
 def outline(tensor: Tensor) -> Hashable:

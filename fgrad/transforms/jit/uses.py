@@ -50,6 +50,7 @@ class Named:
 
     variables: dict[str, Uses]
     attributes: dict[str, Uses]
+    modules: frozenset[str]  # that it imports
     builds_strings: bool
 
     @property
@@ -73,10 +74,14 @@ def named(code: types.CodeType) -> Named:
             (variables if op in _VARIABLES else attributes)[name] |= TALLIED if store else {_use(ops, n)}
         elif op in _WRITES and n not in counted:
             (attributes if op.endswith("_ATTR") else variables)[name] |= WHOLE
+        elif op == "IMPORT_FROM":
+            attributes[name] |= WHOLE
+    modules = {name for op, name in ops if op == "IMPORT_NAME"}
     builds_strings = any(op == "BUILD_STRING" for op, _ in ops)
     for constant in code.co_consts:
         if isinstance(constant, types.CodeType):
             inner = named(constant)
+            modules |= inner.modules
             builds_strings |= inner.builds_strings
             for own, theirs in ((variables, inner.variables), (attributes, inner.attributes)):
                 for name, uses in theirs.items():
@@ -85,7 +90,7 @@ def named(code: types.CodeType) -> Named:
             for string in constant if isinstance(constant, (tuple, frozenset)) else [constant]:
                 if isinstance(string, str):
                     attributes[string] |= WHOLE
-    return Named(dict(variables), dict(attributes), builds_strings)
+    return Named(dict(variables), dict(attributes), frozenset(modules), builds_strings)
 
 
 def _plain(step: dis.Instruction) -> _Op:
