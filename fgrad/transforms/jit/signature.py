@@ -16,6 +16,7 @@ from fgrad.transforms.closures import is_library
 from fgrad.tree.core import Tree, describe
 
 _SIMPLE = frozenset({type(None), int, bool, str, complex, bytes})
+_is_library = functools.cache(is_library)
 
 
 class Static:
@@ -65,7 +66,8 @@ class Signature:
         else:
             children, structure = opened
             self.key.append((structure, tuple(value) if isinstance(value, Mapping) else None))
-        if kind is not dict and kind is not tuple and _is_users(kind):  # its methods may name state
+        if kind is not dict and kind is not tuple and not _is_library(kind.__module__):
+            # Its methods may name state.
             self.objects += [] if any(known is kind for known in self.objects) else [kind]
         for child in children:
             if type(child) is Tensor:
@@ -73,11 +75,6 @@ class Signature:
                 self.tensors.append(child)
             else:
                 self._add(child)
-
-
-@functools.lru_cache(maxsize=256)
-def _is_users(kind: type) -> bool:
-    return not is_library(kind.__module__)
 
 
 def outline(tensor: Tensor) -> Hashable:
