@@ -44,6 +44,31 @@ class Slotted:
     __slots__ = ("n",)
 
 
+class Counting(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.numbers = itertools.count()
+
+    def forward(self):
+        return next(self.numbers)
+
+
+class Printed(Box):
+    def __str__(self):
+        return str(self.n)
+
+
+def count_in_text(s, x):
+    s.n += 1
+    return int(str(s))
+
+
+def tagged():
+    s = torch.ones(())
+    s.n = 0
+    return s
+
+
 def put(owner, name, value):
     setattr(owner, name, value)
     return value
@@ -147,6 +172,10 @@ PROGRAMS = {
     "params": (lambda: Box(w=torch.ones(2)), descend, r"s\.w"),
     "entries": (lambda: {"w": torch.ones(2)}, descend_by_entry, r"s\['w'\]"),
     "attribute": (lambda: Box(n=0), count_attribute, r"s\.n"),
+    "tensor": (tagged, count_attribute, r"s\.n"),
+    "text": (lambda: Printed(n=0), count_in_text, r"s\.n"),
+    "member": (lambda: {Box(n=0)}, lambda s, x: count_attribute(*s, x), r"s\[0\]\.n"),
+    "model": (lambda: fgrad.nn.make_functional(Counting())[0], lambda s, x: s({}), "iterator"),
     "slot": (slotted, count_attribute, r"s\.n"),
     "thread local": (local, count_attribute, r"s\.n"),
     "entry": (collections.Counter, count_entry, r"s\['n'\]"),
@@ -210,7 +239,9 @@ def history(transform, make, act, ending):
 
 
 @pytest.mark.parametrize("name", PROGRAMS)
-@pytest.mark.parametrize("ending", ENDINGS)
+@pytest.mark.parametrize(
+    "ending", ["plain", "float", *(pytest.param(name, marks=pytest.mark.slow) for name in list(ENDINGS)[2:])]
+)
 def test_a_function_that_changes_state_does_so_once_on_each_call(monkeypatch, name, ending):
     monkeypatch.setattr(threading, "active_count", lambda: 1)  # or draws are not taken back
     make, act, named = PROGRAMS[name]

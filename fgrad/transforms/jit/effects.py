@@ -192,7 +192,7 @@ def _scopes(item: Any, label: str, survey: Survey) -> Iterator[_Scope]:
         owners = [cls for cls in item.__mro__ if not closures.is_library(cls.__module__)]
     elif isinstance(item, types.ModuleType):
         owners = [item] if closures.is_users_module(item) else []
-    elif type(item).__module__.startswith("fgrad") or isinstance(item, Tensor):
+    elif type(item).__module__.startswith("fgrad") or (isinstance(item, Tensor) and not vars(item)):
         owners = []
     for owner in owners:
         if closures.has_dict(type(owner)) or closures.slots(type(owner)):

@@ -42,7 +42,10 @@ _SUBSCRIPTED = (list, tuple, np.ndarray, np.memmap, set, *_DICTS)
 _TABLES = [name for name, value in vars(nn.Module()).items() if isinstance(value, (dict, set))]
 GONE = (AttributeError, LookupError, TypeError, ValueError, RuntimeError)  # the last from `==` on tensors
 _OPERATORS = "add sub mul truediv floordiv mod pow matmul and or"
-_PROTOCOLS = "call getattr setattr getitem setitem iter len bool contains float index enter exit get set"
+_PROTOCOLS = (
+    "call getattr setattr getitem setitem missing iter reversed len contains enter exit get set "
+    "bool int float index neg abs str format eq lt le gt ge array torch_function"
+)
 # Methods that run without being named.
 _IMPLICIT = (
     ["forward", "backward", "setup_context", "jvp"]
@@ -172,9 +175,13 @@ class Survey:
             if self._visit_in_bulk(part, item):
                 return
         if (test := comparisons.as_a_whole(item)) is not None:
-            self._add(part, item, test)
+            place = self._add(part, item, test)
             if isinstance(item, str):  # it may reach `getattr`
                 self._read({item: WHOLE})
+            elif isinstance(item, Tensor) and vars(item):
+                self._attributes(place, item, part.label, part.is_internal, is_built=False)
+            elif isinstance(item, (set, frozenset)) and not all(map(comparisons.as_a_whole, item)):
+                self._pending.append(_Part(place, tuple, part.label, part.is_internal))
         else:
             self._visit_parts(part, item)
 
@@ -238,8 +245,12 @@ class Survey:
         test = is_same(item) if is_opaque else comparisons.is_like(item)
         self._places[key] = place = self._add(part, item, test)
         if is_opaque:
-            targets = (functools.partial(_target, weakref.ref(code)) for code in _users_code(item))
-            self._pending += (_Part(place, target, label, is_internal) for target in targets)
+            for shared in _shared_by_models(item):
+                if _is_used_up(shared):
+                    self.iterator = self.iterator or f"{type(shared).__name__} in the model"
+                else:
+                    target = functools.partial(_target, weakref.ref(shared))
+                    self._pending.append(_Part(place, target, label, is_internal))
             return
         is_internal = is_plumbing or (is_internal and isinstance(item, (*SEQUENCES, *MAPPINGS)))
         parts = [_Part(place, get, name, is_internal, uses) for get, name, uses in self._parts(item, label)]
@@ -254,6 +265,9 @@ class Survey:
             yield from ((operator.methodcaller("get", key), f"{label}[{key!r}]", WHOLE) for key in list(item))
         elif isinstance(item, types.FunctionType):
             yield from self._variables(item, label)
+        elif isinstance(item, types.MethodType):
+            yield operator.attrgetter("__func__"), label, WHOLE
+            yield operator.attrgetter("__self__"), "self" if label == "f" else label, WHOLE
         elif isinstance(item, closures.WRAPPERS) or closures.is_bound_in_c(item):
             yield from ((step, label, WHOLE) for step in closures.steps(item))
         elif isinstance(item, functools.cached_property):
@@ -301,7 +315,7 @@ class Survey:
                 for name, value in list(vars(item).items())
                 if is_users or (type(value) in (bool, int, float, str) and not name.startswith("__"))
             }
-        elif isinstance(item, types.FunctionType):
+        elif isinstance(item, (types.FunctionType, Tensor)):
             members = {name: (place, operator.attrgetter(name)) for name in vars(item)}
         elif not isinstance(item, closures.WRAPPERS) and kind is not _Definitions:
             if not closures.is_library(kind.__module__):
@@ -319,7 +333,9 @@ class Survey:
             is_record = _is_plumbing(kind) and kind.__module__.startswith("fgrad")
             is_record |= isinstance(item, MAPPINGS)  # it may be its own `__dict__`
             read = frozenset(members) if is_record else _read_by_libraries(kind) | {"__wrapped__"}
-        is_data = not (isinstance(item, (type, types.ModuleType, types.FunctionType)) or _is_plumbing(kind))
+        is_data = not (
+            isinstance(item, (type, types.ModuleType, types.FunctionType, Tensor)) or _is_plumbing(kind)
+        )
         for name, (parent, step) in members.items():
             part = _Part(parent, step, f"{label}.{name}", is_internal)
             if name in read or self.names.get(name) == WHOLE or (is_data and EVERY in self.names):
@@ -361,8 +377,8 @@ def _is_plumbing(kind: type) -> bool:
     return closures.is_library(kind.__module__, also=("fgrad",))
 
 
-def _users_code(item: Any) -> Iterator[Any]:
-    """The classes and functions of the user's that an `apply` runs."""
+def _shared_by_models(item: Any) -> Iterator[Any]:
+    """The classes and functions of the user's that an `apply` runs, and its iterators."""
     pending, seen = [item] if type(item).__module__.startswith("fgrad") else [], {id(item)}
     for parent in pending:
         for _, child in closures.children(parent):
@@ -373,7 +389,9 @@ def _users_code(item: Any) -> Iterator[Any]:
             seen.add(id(child))
             if type(child) is dict and "__builtins__" in child:  # all the globals of a module
                 continue
-            if isinstance(child, types.FunctionType) and not closures.is_library(child.__module__):
+            if _is_used_up(child) or (
+                isinstance(child, types.FunctionType) and not closures.is_library(child.__module__)
+            ):
                 yield child
             elif not isinstance(child, type):
                 pending.append(child)
