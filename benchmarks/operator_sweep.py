@@ -62,8 +62,9 @@ def inner(first: list[Tensor], second: list[Tensor]) -> Tensor:
 class Case:
     """One sample of one operator. `turn` decides which of its tensors differ between the examples."""
 
-    def __init__(self, operator: Callable[..., Any], sample: Any, turn: int) -> None:
-        self.operator, self.turn = operator, turn
+    def __init__(self, info: Any, sample: Any, turn: int) -> None:
+        self.operator, self.turn = info.op, turn
+        self.is_symmetric = "hermitian" in info.gradcheck_wrapper.__name__  # its input must be
         self.ran_alone = False
         self.arguments = ((sample.input, *sample.args), dict(sample.kwargs))
         found = tensors_in([*self.arguments[0], *self.arguments[1].values()])
@@ -121,7 +122,8 @@ class Case:
     @functools.cached_property
     def vectors(self) -> list[list[Tensor]]:
         """One vector goes through a graph as it is, and several go under vmap."""
-        return [[noise(*p.shape, seed=1 + n + 2 * i) for i, p in enumerate(self.params)] for n in range(2)]
+        found = [[noise(*p.shape, seed=1 + n + 2 * i) for i, p in enumerate(self.params)] for n in range(2)]
+        return [[first + first.mT, *rest] for first, *rest in found] if self.is_symmetric else found
 
     @functools.cached_property
     def rows(self) -> list[list[Tensor]]:
@@ -326,7 +328,7 @@ def cases(info: Any, limit: int | None) -> Iterator[tuple[int, Case]]:
     if limit is not None and limit < len(samples):
         numbers = [(2 * n + 1) * len(samples) // (2 * limit) for n in range(limit)]
     for number in numbers:
-        yield number, Case(info.op, samples[number], number + len(info.name))
+        yield number, Case(info, samples[number], number + len(info.name))
 
 
 def sweep(names: list[str], limit: int | None, checks: list[str]) -> dict[str, Any]:

@@ -123,3 +123,10 @@ def test_hessian_products_of_a_backward_that_fails_under_vmap():
     loss, w, data, _ = curvature_problem(lambda z: z.sin().to_sparse().to_dense())
     want = hessian(lambda w: loss(w, *data), w).view(6, 6)
     torch.testing.assert_close(as_matrix(fgrad.curvature.hessian(loss, w, data)), want)
+
+
+def test_tangent_of_cholesky_inverse():
+    """torch's forward rule is wrong."""
+    factor, v = torch.randn(4, 4).tril() + 4 * torch.eye(4), torch.randn(4, 4).tril()
+    want = fgrad.jvp(lambda a: torch.linalg.inv(a @ a.T), (factor,), (v,))[1]
+    torch.testing.assert_close(fgrad.jvp(torch.cholesky_inverse, (factor,), (v,))[1], want)

@@ -73,8 +73,6 @@ def _as_strided(
 def _own_window(watcher: MapWatcher, flat: Tensor, size: Sequence[int], stride: Sequence[int]) -> Any:
     try:
         return flat.as_strided(size, stride)
-    except torch.OutOfMemoryError:
-        raise
     except RuntimeError:  # torch's rule takes no parameter that is expanded over the examples
         return watcher.one_by_one(torch.as_strided, (flat, size, stride), {})
 
