@@ -222,7 +222,6 @@ _NO_FORWARD_RULE = (
     "forward mode AD",
     "must override the setup_context",  # a Function whose `apply` was bound before fgrad could route it
     "call Tensor.requires_grad_()",
-    "tensors do not have strides",  # by a sparse result
     "mutating directly with `.data`",
     "Cannot access storage of TensorWrapper",  # by `deepcopy`
     "Cannot access data pointer",  # by NumPy in a backward
