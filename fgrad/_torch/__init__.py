@@ -107,6 +107,9 @@ def forward_mode_is_active() -> bool:
     return _has_level(functorch.TransformType.Jvp)
 
 
+forward_mode_is_enabled: Callable[[], bool] = _C._is_fwd_grad_enabled
+
+
 def forward_mode(enabled: bool) -> contextlib.AbstractContextManager[None]:
     return forward_ad._set_fwd_grad_enabled(enabled)
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -16,6 +16,15 @@ Func = Callable[..., Any]
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
 _Finder = Callable[[Args, Kwargs], list[Any]]
+
+
+class ModelCall(NamedTuple):
+    """A call of an `apply`. If it has a key, `run_without_draws` makes it in eval mode."""
+
+    args: Args
+    kwargs: Kwargs
+    run: Callable[[], Any]
+    run_without_draws: Callable[[], Any]
 
 
 def getter(name: str) -> Func:

@@ -29,6 +29,7 @@ from fgrad.calls.operands import (
     Args,
     Func,
     Kwargs,
+    ModelCall,
     written,
 )
 from fgrad.calls.stand_ins import STAND_INS
@@ -169,6 +170,10 @@ class Watcher(TorchFunctionMode):
         """A tensor with the same values, a write to which does not reach the original."""
         return tensor.clone()
 
+    def call_model(self, call: ModelCall) -> Any:
+        """The output, or `NotImplemented` to leave the call to the watchers further out."""
+        return NotImplemented
+
     def abandon(self, outcome: Outcome) -> NoReturn:
         self.outcome = self.outcome or outcome
         raise Abandon(self)
@@ -267,6 +272,35 @@ class Watcher(TorchFunctionMode):
                 kinds = {self.protected[index].ndim for index in indices}
                 indices = [index for index, tensor in enumerate(self.protected) if tensor.ndim in kinds]
         self.restart(*map(Copy, indices))
+
+
+class Wrapper(Watcher):
+    """Changes a few calls of a function that another watcher guards, and passes all others on."""
+
+    def __init__(self, without_draws: bool = False) -> None:
+        super().__init__([], set())
+        self._outer, self._without_draws = running.watchers[-1:], without_draws
+
+    def around(self, function: Callable[[], T]) -> T:
+        with self.watching():
+            return function()
+
+    def copy_of(self, tensor: Tensor) -> Tensor:
+        return self._outer[0].copy_of(tensor) if self._outer else tensor.clone()
+
+    def call_model(self, call: ModelCall) -> Any:
+        return call.run_without_draws() if self._without_draws else NotImplemented
+
+    def __torch_function__(
+        self, func: Func, types: Any, args: Args = (), kwargs: Kwargs | None = None
+    ) -> Any:
+        if func is F.l1_loss:
+            kwargs = (kwargs or {}) | {"weight": dropped_weight()}
+        return self.handle(func, args, kwargs or {})
+
+    @relays
+    def handle(self, func: Func, args: Args, kwargs: Kwargs) -> Any:
+        return func(*args, **kwargs)
 
 
 def dropped_weight() -> Any:

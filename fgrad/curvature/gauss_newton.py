@@ -33,7 +33,7 @@ class GaussNewton(SumOfSquares):
 
     def __init__(self, training: Training) -> None:
         super().__init__(training)
-        self._cutting = Cutting(training.loss)
+        self._cutting = Cutting(self._training.loss)
         self._needs_check = self._is_verified = self._needs_columns = False
 
     @functools.cached_property

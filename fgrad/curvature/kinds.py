@@ -7,7 +7,6 @@ from typing import Any
 from fgrad.curvature.gauss_newton import GaussNewton
 from fgrad.curvature.operators import Curvature, EmpiricalFisher, Hessian
 from fgrad.data.group import Group
-from fgrad.data.objective import check_objective
 from fgrad.data.training import Loss, Training, numerical
 from fgrad.transforms.axes import Axes
 from fgrad.tree.core import Tree
@@ -78,8 +77,9 @@ def empirical_fisher(
 
 def _made(kind: type[Curvature], group: Group, *arguments: Any) -> Curvature:
     with group.jointly():
-        matrix = kind(Training(*arguments, group=group))  # type: ignore[misc]
-        matrix._training.check_ranks_agree()
+        training = Training(*arguments, group=group)  # type: ignore[misc]
+        training.check_ranks_agree()
+        training.find_objective()
+        matrix = numerical(kind)(training)
         numerical(matrix._check_loss)()
-        numerical(check_objective)(matrix._training)
     return matrix

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Iterator
 from typing import Any, ClassVar, Literal
 
@@ -17,7 +18,7 @@ from fgrad.curvature.penalty import Penalty
 from fgrad.curvature.products import hessian_of, probed_diagonal
 from fgrad.curvature.solvers import Multiply, Solution
 from fgrad.data.gradients import Gradients
-from fgrad.data.training import Batch, joint
+from fgrad.data.training import Batch, Training, joint
 from fgrad.per_example import memory
 from fgrad.transforms.axes import check_count, require_counts
 from fgrad.transforms.reverse import split_loss
@@ -27,6 +28,9 @@ from fgrad.tree.display import counted
 # How each example's curvature is written as `Σ u uᵀ`: exactly (None), by so many random columns u, or by
 # the one column along its residual.
 Columns = int | Literal["residual"] | None
+
+# For EK-FAC in all, where each stands for a whole batch of examples that interact.
+_LEAST_COLUMNS = 64
 
 
 class Curvature(Matrix):
@@ -42,6 +46,9 @@ class Curvature(Matrix):
     """
 
     _name: ClassVar[str]
+
+    def __init__(self, training: Training) -> None:
+        super().__init__(training.objective.curved(training))
 
     @joint
     def solve(
@@ -112,7 +119,7 @@ class Curvature(Matrix):
         return self._kronecker(samples, is_corrected=True)
 
     def __repr__(self) -> str:
-        examples, parameters = self._training.describe(), counted(self._space.size, "parameter")
+        examples, parameters = self._training.origin.describe(), counted(self._space.size, "parameter")
         return f'Curvature("{self._name}", {examples}, {parameters})'
 
     # What a kind of curvature gives
@@ -252,6 +259,8 @@ class SumOfSquares(Curvature):
 
     def _kronecker(self, samples: int | None, is_corrected: bool) -> Kronecker:
         check_count("samples", samples)
+        if samples is not None and self._training.size < self._training.origin.size:
+            samples = max(samples, math.ceil(_LEAST_COLUMNS / self._training.size))
         space, title = self._space, "EK-FAC" if is_corrected else "K-FAC"
         remedy = 'Select fewer parameters, or use "datainf" or "trak".'
         memory.require(kronecker.needed_bytes(space.outlines), space.device, title, remedy)
@@ -277,6 +286,10 @@ class EmpiricalFisher(SumOfSquares):
     _name = "empirical_fisher"
     _width = 1
 
+    def __init__(self, training: Training) -> None:
+        Matrix.__init__(self, training)  # it is made of the examples' own shares
+        training.objective.prepare()
+
     @functools.cached_property
     def _penalty(self) -> Penalty:
         return Penalty(self._space, None)
@@ -284,8 +297,8 @@ class EmpiricalFisher(SumOfSquares):
     def _columns_of(
         self, batch: Batch, columns: Columns, seed: int, keeps_factors: bool
     ) -> Iterator[Gradients]:
-        yield self._training.of_loss(batch, keeps_factors)
+        yield self._training.objective.fisher_columns(self._training, batch, keeps_factors)
 
     def _of_batch(self, batch: Batch) -> Multiply:
-        gradients = self._training.of_loss(batch)
+        [gradients] = self._columns_of(batch, None, 0, False)
         return lambda vectors: gradients.weighted_sums(gradients.dot(vectors).T)

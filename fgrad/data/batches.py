@@ -29,6 +29,7 @@ class Data:
         self._source: Iterable[Examples]
         self.size: int | None
         self._versions: list[tuple[Tensor, int]] = []
+        self.has_own_batches = batch_size is not None or isinstance(source, DataLoader)
         _check_form(source, role)
         if is_dataset(source):
             if any(axis != 0 for axis in tree.leaves(in_axes, lambda axis: axis is None)):
@@ -75,19 +76,37 @@ class Data:
             other._source = self._source.resized(DEFAULT_BATCH_SIZE)
         return other
 
-    def spread(self) -> tuple[Any, ...]:
-        """One batch, spread evenly over the examples, which may be sorted. Of a stream, the first."""
+    def spread(self, least: int = 1) -> tuple[Any, ...]:
+        """One batch of at least so many, spread evenly over the examples, which may be sorted.
+
+        Of a stream, the first batch.
+        """
         source = self._source
         if not isinstance(source, OrderedLoader):
             [examples] = source
-            rows = _evenly(chunks(examples.size, self._batch_size))
+            rows = _evenly(chunks(examples.size, self._batch_size), least)
             return examples.batch(examples.subset(rows), rows)
         if (every := source.chunks()) is not None:
             # Examples that the loader never puts together may not fit together, as with sorted lengths.
             with tolerating():
-                [examples] = source.read([_evenly(every)])
+                [examples] = source.read([_evenly(every, least)])
                 return _arguments(examples)
         return next(iter(self))[1]
+
+    def batch_count(self) -> int:
+        """A stream is read to find it."""
+        source = self._source
+        if not isinstance(source, OrderedLoader):
+            return len(chunks(self.size or 0, self._batch_size))
+        return sum(1 for _ in self) if (every := source.chunks()) is None else len(every)
+
+    def tensors_at_hand(self) -> list[Tensor]:
+        """All the data's tensors, unless a loader would have to read them."""
+        return (
+            []
+            if isinstance(self._source, OrderedLoader)
+            else [t for part in self._source for t in part.tensors]
+        )
 
     def sample(self) -> Iterator[Examples]:
         """All batches. Of a dataset, where a rank loads only its share, just the middle and the last."""
@@ -115,9 +134,9 @@ def _arguments(examples: Examples) -> tuple[Any, ...]:
     return examples.batch(examples.subset(whole), whole)
 
 
-def _evenly(batches: list[range]) -> list[int]:
+def _evenly(batches: list[range], least: int) -> list[int]:
     """As many indices as a batch has."""
-    places = np.linspace(0, batches[-1][-1], len(batches[0]))
+    places = np.linspace(0, batches[-1][-1], max(len(batches[0]), least))
     return sorted({round(place) for place in places.tolist()})
 
 

@@ -95,7 +95,7 @@ def of_loss(training: Training) -> Tensor:
     products = []
     for batch in training.batches("", training.data):
         count = min(batch.examples.size, _WITNESSES - batch.start)
-        products.append(training.of_loss(training.part(batch, range(count))).dot(directions).real)
+        products.append(training.alone(training.part(batch, range(count))).dot(directions).real)
         if batch.start + count == _WITNESSES:
             break
     return torch.cat(products).T.cpu().double()

@@ -18,6 +18,8 @@ from fgrad.transforms.axes import chunks
 class Gradients:
     """Of the examples from index `start` on. `noun` is what errors call one of them."""
 
+    has_factors = True  # else `cross` and `dot` are far cheaper than `leaves`
+
     def __init__(self, space: Space, leaves: Sequence[LeafGrads], start: int, noun: str) -> None:
         self.space, self.leaves, self.start, self.noun = space, leaves, start, noun
         self.size = leaves[0].size

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import copy
 import functools
+import itertools
 import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Concatenate, NamedTuple, ParamSpec, Protocol, TypeVar
@@ -17,21 +18,33 @@ from fgrad.data import fingerprint
 from fgrad.data.batches import Data
 from fgrad.data.gradients import Gradients
 from fgrad.data.group import Group
+from fgrad.data.objective.gates import Gates
+from fgrad.data.objective.removal import Removal
+from fgrad.data.objective.shares import CoupledObjective, Objective, Removals, WeightedObjective
+from fgrad.data.objective.slope import check_slope
+from fgrad.data.objective.structure import Coupled, Weighted, find_structure
 from fgrad.data.progress import Progress
 from fgrad.data.space import Space
 from fgrad.errors import warn
 from fgrad.per_example.blocks import Notices
-from fgrad.per_example.engine import Problem
+from fgrad.per_example.coupling import only_compares_examples
+from fgrad.per_example.engine import Block, Problem
 from fgrad.per_example.examples import Examples
+from fgrad.per_example.values import per_example_values
 from fgrad.transforms.axes import Axes, check_count
 from fgrad.transforms.grad import MarkedCall, check_callable
-from fgrad.transforms.reverse import autocast_settings, without_autocast
+from fgrad.transforms.reverse import autocast_settings, split_loss, without_autocast
 from fgrad.tree.core import Tree
 from fgrad.tree.display import counted
 
 Loss = Callable[..., Tensor]
 P = ParamSpec("P")
 T = TypeVar("T")
+
+MOST_IN_ONE_BATCH = (
+    8192  # examples that interact, if no batch size is given. Each reruns the loss on the others
+)
+_LEAST_SAMPLE = 8  # examples on which a loss is checked
 
 
 def numerical(function: Callable[P, T]) -> Callable[P, T]:
@@ -68,6 +81,7 @@ class Batch(NamedTuple):
     start: int
     args: tuple[Any, ...]
     examples: Examples
+    whole: Batch | None = None  # that it was cut from
 
 
 def _digest(batch: Batch) -> bytes:
@@ -97,6 +111,7 @@ class Training:
         in_axes: Axes,
         progress: bool,
         group: Group,
+        role: str = "data",
     ) -> None:
         check_count("batch_size", batch_size)
         self._autocast = autocast_settings()
@@ -109,9 +124,97 @@ class Training:
         self.space = Space(self.params)
         self.group, self.batch_size, self.in_axes = group, batch_size, in_axes
         self.shows_progress = progress and group.rank == 0
-        self.source, self.data = data, self.read(data, "data")
+        self.source, self.data = data, self.read(data, role)
         self._has_one_device = len({tensor.device for tensor in self.params.marked}) == 1
         self._notices = Notices()
+        self.objective = Objective()  # a plain mean, until `find_objective`
+        self._origin: Training | None = None
+
+    @property
+    def origin(self) -> Training:
+        """What a copy for the curvature was made from."""
+        return self._origin or self
+
+    @numerical
+    def find_objective(self) -> None:
+        """All ranks call this together."""
+        spread = self._batch(0, self.data.spread(_LEAST_SAMPLE)).examples
+        batches = itertools.chain([spread], (self._batch(*batch).examples for batch in self.data))
+        structure = find_structure(
+            self.loss,
+            self.params,
+            batches,
+            self.data.tensors_at_hand() or spread.tensors,
+            self.is_low_precision,
+        )
+        if len(set(self.group.gather(type(structure).__name__))) > 1:
+            raise ValueError("The ranks disagree on how the loss combines examples. Give all the same loss.")
+        if isinstance(structure, Weighted):
+            self.objective = WeightedObjective(self, structure)
+        elif isinstance(structure, Coupled):
+            self._settle_batches(structure)
+            self.objective = CoupledObjective(self, structure)
+
+    def _settle_batches(self, structure: Coupled) -> None:
+        """Where examples interact, the batches are part of the objective."""
+        if not self.data.has_own_batches:
+            if self.size > MOST_IN_ONE_BATCH:
+                raise ValueError(
+                    f"The examples of a batch interact in this loss, so without batch_size all {self.size:,} "
+                    f"would be one batch, and the limit is {MOST_IN_ONE_BATCH:,}. Pass the batch_size of the "
+                    "training."
+                )
+            self.batch_size = self.size
+            self.data = self.read(self.source, "data")
+        if structure.is_constant and self.data.batch_count() == self.size:
+            raise ValueError(
+                "The loss compares the examples of a batch, but each batch has just one. Pass the batch_size "
+                "of the training."
+            )
+
+    @numerical
+    def check_slope(self) -> None:
+        """For results that rest on second derivatives."""
+        examples = self.spread().examples
+        rows = range(min(_LEAST_SAMPLE, examples.size))
+
+        def value(leaves: list[Tensor], gates: Gates) -> Tensor:
+            def loss(*args: Any) -> Tensor:
+                return split_loss(gates.around(self.loss, *args), False)[0]
+
+            if type(self.objective) is not Objective:
+                args = examples.batch([tensor.clone() for tensor in examples.subset(rows)], rows)
+                return loss(self.params.like_marked(leaves), *args)
+            few = self.part(Batch(0, (), examples), rows).examples  # the loss may take one example only
+            losses: Tensor = per_example_values(loss, self.params, leaves, few)
+            return losses.mean()
+
+        remedy = (
+            'Use fgrad.influence.unrolled, which follows what is detached, or method="dot" or '
+            'curvature="empirical_fisher". If the target is meant to stay fixed, put it into the data.'
+        )
+        check_slope(value, self.params.marked, not self.is_low_precision, False, remedy)
+
+    @property
+    def plain(self) -> Training:
+        """With the mean of the examples' own losses as the objective."""
+        other = copy.copy(self)
+        other.objective = Objective()
+        return other
+
+    def with_plain_loss(self, loss: Loss) -> Training:
+        other = copy.copy(self)
+        other.loss, other.objective, other._origin = loss, Objective(), self
+        return other
+
+    def of_whole_batches(self, count: int) -> Training:
+        other = _WholeBatches.__new__(_WholeBatches)
+        vars(other).update(
+            vars(self), loss=functools.partial(_on_whole_batch, self.loss), objective=Objective()
+        )
+        other.in_axes, other.count, other._origin = 0, count, self
+        other._notices = Notices(quiet=("batch norm", "loop"))
+        return other
 
     def narrow(self, within: Mapping[Any, Any] | None) -> None:
         self.space = Space(self.params, within)
@@ -174,13 +277,18 @@ class Training:
         return self._batch(0, self.data.spread())
 
     def part(self, batch: Batch, rows: range) -> Batch:
-        return self._batch(batch.start + rows.start, batch.examples.batch(batch.examples.subset(rows), rows))
+        part = self._batch(batch.start + rows.start, batch.examples.batch(batch.examples.subset(rows), rows))
+        return part._replace(whole=batch.whole or batch)
 
     def gradients(self, title: str = "training data") -> Iterator[Gradients]:
         for batch in self.batches(title):
             yield self.of_loss(batch)
-        self._notices.reached.update(*self.group.gather(self._notices.reached))
-        self._notices.finish(self.params)
+        self.finish_pass()
+
+    def finish_pass(self) -> None:
+        if not self.objective.depends_on_batches:  # else the shares do not tell what the loss reaches
+            self._notices.reached.update(*self.group.gather(self._notices.reached))
+            self._notices.finish(self.params)
 
     def total(self, parts: Iterable[Tensor], *shape: int) -> Tensor:
         """The sum of every rank's parts."""
@@ -200,7 +308,18 @@ class Training:
         return self.group.sum(whole)
 
     def of_loss(self, batch: Batch, keeps_factors: bool = False) -> Gradients:
+        """Each example's share of the objective's gradient, times N."""
+        return self.objective.shares(self, batch, keeps_factors)
+
+    def alone(self, batch: Batch, keeps_factors: bool = False) -> Gradients:
+        """The gradient of the loss on each example alone."""
         return self._differentiate(self.loss, batch.start, batch.examples, self._notices, keeps_factors)
+
+    def with_aux(self, loss: Callable[..., Any], batch: Batch, keeps_factors: bool) -> tuple[Gradients, Tree]:
+        block = Problem(loss, True, self.params, batch.examples, keeps_factors).block(
+            range(batch.examples.size)
+        )
+        return self._of_block(block, batch.start, self._notices), block.aux
 
     def of_surrogate(self, surrogate: Loss, batch: Batch, keeps_factors: bool = False) -> Gradients:
         """Of `surrogate(params, indices, *batch)`, which need not reach every leaf."""
@@ -212,12 +331,29 @@ class Training:
         )
 
     def of_queries(self, queries: Any, measure: Loss | None) -> Iterator[Gradients]:
+        return self.measured(measure, queries, measure is None and self.objective.is_constant)
+
+    def measured(self, measure: Loss | None, queries: Any, is_constant: bool) -> Iterator[Gradients]:
+        """With `is_constant`, the measure is known to say nothing of one query alone."""
         function = self.loss if measure is None else self.adopt(measure)
         notices = self._notices if measure is None else self._notices.for_another_loss()
         for batch in self.batches("queries", self.read(queries, "queries")):
             if self.group.size > 1 and len(set(self.group.gather(_digest(batch)))) > 1:
                 raise ValueError("The ranks have different queries. Give every rank all of them.")
-            yield self._differentiate(function, batch.start, batch.examples, notices, noun="query")
+            problem = Problem(function, False, self.params, batch.examples)
+            block = problem.block(range(batch.examples.size))
+            gradients = self._of_block(block, batch.start, notices, "query")
+            if batch.examples.size == 1 and is_constant:
+                raise ValueError(
+                    "The loss compares the examples of a batch, so it says nothing of a query that stands "
+                    "alone. Pass several queries, or a measure of one, such as the similarity of its pair."
+                )
+            if only_compares_examples(problem, block):
+                removal = Removal(function, self.params, batch.examples, ())
+                gradients = Removals(self.space, removal, range(batch.examples.size), batch.start, 1)
+                gradients = gradients.added_to_the_others()
+                gradients.noun = "query"
+            yield gradients
         if measure is not None and not notices.reached:
             warn(
                 "The measure reaches none of params, so every score is zero. Does it use its first argument?"
@@ -260,8 +396,56 @@ class Training:
         examples: Examples,
         notices: Notices,
         keeps_factors: bool = False,
-        noun: str = "training example",
     ) -> Gradients:
         block = Problem(loss, False, self.params, examples, keeps_factors).block(range(examples.size))
+        return self._of_block(block, start, notices)
+
+    def _of_block(
+        self, block: Block, start: int, notices: Notices, noun: str = "training example"
+    ) -> Gradients:
         notices.add(block)
         return Gradients(self.space, self.space.take(block.leaves), start, noun).checked()
+
+
+class _WholeBatches(Training):
+    """Each batch as one example, of a loss whose examples interact. The mean over these is the objective."""
+
+    count: int
+
+    @property
+    def size(self) -> int:
+        return self.count
+
+    def batches(self, title: str, data: Data | None = None) -> Iterator[Batch]:
+        numbers = itertools.count(self.group.rank, self.group.size) if data is None else itertools.count()
+        return map(_as_one_example, numbers, self.origin.batches(title, data))
+
+    def first(self) -> Batch:
+        first = self.origin.first()
+        return _as_one_example(0, first.whole or first)
+
+    def spread(self) -> Batch:
+        return self.first()
+
+
+class _Arguments:
+    """Puts the tensors of a whole batch back into the loss's arguments."""
+
+    def __init__(self, examples: Examples) -> None:
+        self.of = functools.partial(examples.batch, indices=range(examples.size))
+
+
+def _as_one_example(number: int, batch: Batch) -> Batch:
+    tensors = [tensor[None] for tensor in batch.examples.subset(range(batch.examples.size))]
+    args = (
+        tensors,
+        _Arguments(batch.examples),
+        torch.zeros(1),
+    )  # the batch may have no tensor to give it a size
+    return Batch(number, args, Examples(args, 0))
+
+
+def _on_whole_batch(
+    loss: Loss, params: Tree, tensors: list[Tensor], arguments: _Arguments, _: Tensor
+) -> Tensor:
+    return loss(params, *arguments.of([tensor[0] for tensor in tensors]))

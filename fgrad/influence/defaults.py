@@ -8,6 +8,7 @@ from torch import Tensor
 from fgrad.curvature.eigen import top_eigenpairs
 from fgrad.curvature.operators import Curvature, SumOfSquares
 from fgrad.data.gradients import Gradients
+from fgrad.data.training import Training
 from fgrad.influence.methods import Inverse
 from fgrad.influence.methods.blockwise import Ekfac
 from fgrad.influence.methods.direct import Exact, Trak
@@ -28,7 +29,19 @@ def choose_damping(method: Inverse) -> float:
     moves them less than the formula says. At a true minimum the formula holds as it is.
     """
     matrix, space = method.matrix, method.space
-    training = method.training
+    unsettled = _unsettled(method.training)
+    shift = 0.0
+    if not isinstance(matrix, SumOfSquares) or min(matrix._penalty.multiples or [-1]) < 0:
+        indefinite = matrix._penalty.multiply if isinstance(matrix, SumOfSquares) else matrix._multiply
+        lowest = top_eigenpairs(lambda vectors: -indefinite(vectors), space, 1, 0.003, 200)
+        shift = 1.5 * max(float(lowest.values[0]), 0.0)
+    share = method.DAMPING_SHARE * min(max(4 * unsettled, _LEAST_SHARE), 1.0)
+    return (shift + share * abs(method.largest())) or 1.0
+
+
+def _unsettled(training: Training) -> float:
+    """About 1 if the examples' gradients are independent draws around zero, and 0 if they cancel."""
+    origin, space = training.origin, training.space
 
     def sums(batch: Gradients) -> Tensor:
         count = min(max(_NORMS_TAKEN - batch.start, 0), batch.size)
@@ -37,15 +50,11 @@ def choose_damping(method: Inverse) -> float:
 
     found = training.total(map(sums, training.gradients()), space.size + 1)
     total, squares = found[:-1], float(found[-1]) * max(training.size / _NORMS_TAKEN, 1)
-    # About 1 if the gradients are independent draws around zero, and 0 if they cancel.
-    unsettled = float(total.norm()) / squares**0.5 if squares else float(total.any())
-    shift = 0.0
-    if not isinstance(matrix, SumOfSquares) or min(matrix._penalty.multiples or [-1]) < 0:
-        indefinite = matrix._penalty.multiply if isinstance(matrix, SumOfSquares) else matrix._multiply
-        lowest = top_eigenpairs(lambda vectors: -indefinite(vectors), space, 1, 0.003, 200)
-        shift = 1.5 * max(float(lowest.values[0]), 0.0)
-    share = method.DAMPING_SHARE * min(max(4 * unsettled, _LEAST_SHARE), 1.0)
-    return (shift + share * abs(method.largest())) or 1.0
+    if training.size < origin.size:  # those were gradients of whole batches
+        batch = origin.spread()
+        few = origin.of_loss(origin.part(batch, range(min(batch.examples.size, 8))))
+        total, squares = total * (origin.size / training.size), float(few.square_norms.mean()) * origin.size
+    return float(total.norm()) / squares**0.5 if squares else float(total.any())
 
 
 def choose_method(matrix: Curvature, damping: float) -> type[Inverse]:
@@ -59,6 +68,8 @@ def choose_method(matrix: Curvature, damping: float) -> type[Inverse]:
     cost = exact.kernel_size * (max(exact.kernel_size, size) * pair if exact.uses_kernel else exact.side**2)
     if exact.side <= _MAX_SIDE and cost <= _MAX_MULTIPLICATIONS and exact.needed_bytes() <= _MAX_BYTES:
         return Exact
+    if not Trak.takes(matrix):
+        return Ekfac
     trak, multiples = Trak(matrix, {}), matrix._penalty.multiples
     # One direction cannot stand for the many predictions of a sequence or an image.
     is_fitting = multiples is not None and min(multiples) + damping > 0 and matrix._width <= 100

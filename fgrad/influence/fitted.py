@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -11,8 +12,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fgrad.data.gradients import Gradients
+from fgrad.data.objective.shares import Scale
 from fgrad.data.space import Picks
-from fgrad.data.training import Loss, Training, joint
+from fgrad.data.training import Batch, Loss, Training, joint
 from fgrad.influence.methods import Inverse, Method, Probe
 from fgrad.influence.queries import Reduction, as_one, check_reduction, in_groups, slices
 from fgrad.influence.ranking import TopK, best_of, check_k, merged, stacked
@@ -101,12 +103,18 @@ class Fitted(Shown):
         TopK(values=tensor([[7., 5.]]), indices=tensor([[2, 0]]))
         """
         check_k(k, self._first.data.size)
-        found = stacked(
-            merged(
-                best_of(self._columns(asked), k, largest), self._group, k, largest, self._first.space.device
+        with self._estimated() as scale:
+            found = stacked(
+                merged(
+                    best_of(self._columns(asked), k, largest),
+                    self._group,
+                    k,
+                    largest,
+                    self._first.space.device,
+                )
+                for asked in self._queries(queries, measure, reduction)
             )
-            for asked in self._queries(queries, measure, reduction)
-        )
+        found.values.mul_(scale.value)
         check_k(k, self._first.data.size)  # the size of a stream is known only now
         return found
 
@@ -119,20 +127,20 @@ class Fitted(Shown):
         tensor([25.,  1.])
         """
 
-        def of_member(member: Member, batch: Gradients) -> Tensor:
-            method = member.method
-            parts = slices(batch, method.query_bytes())
-            products = torch.cat([method.self_products(part) for part in parts])
-            return batch.require_finite(products * method.weights(batch) * member.weight)
+        def of_member(member: Member, batch: Batch) -> Tensor:
+            pairs = member.scored.objective.as_queries(member.scored, batch)
+            return torch.cat([_self_scores(member.method, *pair) for pair in pairs]) * member.weight
+
+        def of_batch(batch: Batch) -> Tensor:
+            return add_up(of_member(member, batch) for member in self._members)
 
         if any(member.method.MAKES_PASSES for member in self._members):  # then those are what is shared
-            every = self._first.batches("training data", self._first.data)
-            return torch.cat(
-                [add_up(of_member(m, m.scored.of_loss(b)) for m in self._members) for b in every]
-            )
-        return self._first.in_order(
-            (batches[0].start, add_up(map(of_member, self._members, batches))) for batches in self._batches()
-        )
+            return torch.cat(list(map(of_batch, self._first.batches("training data", self._first.data))))
+        with self._estimated() as scale:
+            found = self._first.in_order((b.start, of_batch(b)) for b in self._first.batches("training data"))
+        for member in self._members:
+            member.scored.finish_pass()
+        return found.mul_(scale.value)
 
     @joint
     def scores_by(
@@ -189,7 +197,9 @@ class Fitted(Shown):
             parts = (s @ masks[:, start : start + s.shape[1]].T.to(s) for start, s in self._columns(asked))
             return self._first.total(parts, asked.gradients[0].size, len(masks))
 
-        return torch.cat(list(map(effects, self._queries(queries, measure, reduction))))
+        with self._estimated() as scale:
+            found = torch.cat(list(map(effects, self._queries(queries, measure, reduction))))
+        return found.mul_(scale.value)
 
     @joint
     def token_scores(
@@ -256,11 +266,14 @@ class Fitted(Shown):
 
     def _table(self) -> Table:
         examples = self._first.describe()
+        notes = "".join(f"\n{note}" for note in self._first.objective.describe())
         if len(self._members) > 1:
             rows = [(f"{m.weight:.3g}", _settings(m.method), _extent(m.method)) for m in self._members]
-            return Table(f"Fitted({len(rows)} members, {examples})", ("weight", "settings", "through"), rows)
+            return Table(
+                f"Fitted({len(rows)} members, {examples}){notes}", ("weight", "settings", "through"), rows
+            )
         method = self._members[0].method
-        return method.details(f"Fitted({_settings(method)}, {examples}, {_extent(method)})")
+        return method.details(f"Fitted({_settings(method)}, {examples}, {_extent(method)}){notes}")
 
     def _batches(self) -> Iterator[tuple[Gradients, ...]]:
         return zip(*(member.scored.gradients() for member in self._members), strict=True)
@@ -285,13 +298,24 @@ class Fitted(Shown):
     ) -> list[Tensor]:
         """`picks` has an entry for each result, with one for each member."""
         rows = []
-        for asked in self._queries(queries, measure, reduction):
-            columns = (
-                (batches[0].start, torch.stack([self._of_batch(asked, batches, part) for part in picks]))
-                for batches in self._batches()
-            )
-            rows.append(self._first.in_order(columns, len(picks), asked.gradients[0].size))
-        return list(rows[0] if len(rows) == 1 else torch.cat(rows, 1))
+        with self._estimated() as scale:
+            for asked in self._queries(queries, measure, reduction):
+                columns = (
+                    (batches[0].start, torch.stack([self._of_batch(asked, batches, part) for part in picks]))
+                    for batches in self._batches()
+                )
+                rows.append(self._first.in_order(columns, len(picks), asked.gradients[0].size))
+        found = rows[0] if len(rows) == 1 else torch.cat(rows, 1)
+        return list(found if scale.value == 1 else found.mul_(scale.value))
+
+    @contextlib.contextmanager
+    def _estimated(self) -> Iterator[Scale]:
+        """The total weight of the examples is a factor of all scores, so it needs no pass of its own."""
+        if len(self._members) > 1 or not self._first.objective.can_wait(self._first):
+            yield Scale()
+            return
+        with self._first.objective.estimated(self._first) as scale:
+            yield scale if self._members[0].method.DEGREE else Scale()
 
     def _of_batch(
         self, asked: _Queries, batches: Sequence[Gradients], picks: Sequence[Picks | None]
@@ -306,6 +330,15 @@ class Fitted(Shown):
                 queries.require_finite(queries.square_norms)
             batches[0].require_finite(scores)
         return scores
+
+
+def _self_scores(method: Method, queries: Gradients, shares: Gradients) -> Tensor:
+    pairs = zip(slices(queries, method.query_bytes()), slices(shares, method.query_bytes()), strict=True)
+    products = [
+        method.self_products(own) if queries is shares else method.probe(query).products(own).diagonal().real
+        for query, own in pairs
+    ]
+    return shares.require_finite(torch.cat(products) * method.weights(shares))
 
 
 def _settings(method: Method) -> str:

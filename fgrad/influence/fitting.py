@@ -12,7 +12,6 @@ from torch import Tensor
 from fgrad.curvature.kinds import KINDS
 from fgrad.curvature.matrix import check_amount
 from fgrad.data.group import Group
-from fgrad.data.objective import check_objective
 from fgrad.data.training import Loss, Training, numerical
 from fgrad.influence.defaults import choose_damping, choose_method
 from fgrad.influence.fitted import Fitted, Member
@@ -71,6 +70,7 @@ def fit(
         training = Training(loss, params, data, batch_size, in_axes, progress, ranks)
         training.narrow(within)
         training.check_ranks_agree(method=method, curvature=curvature, damping=given, **options)
+        training.find_objective()
         return Fitted([Member(_prepared(training, method, curvature, given, options), training, 1.0)])
 
 
@@ -83,7 +83,8 @@ def _prepared(
         return kind(training, options)
     matrix = KINDS[curvature](training)
     matrix._check_loss()
-    check_objective(training)
+    if curvature != "empirical_fisher":
+        training.check_slope()
     draft = 1.0 if damping is None else damping  # sizes depend only on whether it is zero
     method = (kind or choose_method(matrix, draft))(matrix, options)
     method.damping = draft
@@ -101,9 +102,7 @@ def _check_memory(method: Inverse) -> None:
         for name in ("ekfac", "cg", "lissa", "datainf"):
             kind = METHODS[name]
             assert issubclass(kind, Inverse)
-            if (kind.TAKES_HESSIAN or method.matrix._name != "hessian") and kind(
-                method.matrix, {}
-            ).needed_bytes() <= free:
+            if kind.takes(method.matrix) and kind(method.matrix, {}).needed_bytes() <= free:
                 fitting = f'"{name}"'
                 break
     remedy = f"method={fitting} fits. Or select fewer parameters."
@@ -154,6 +153,11 @@ def ensemble(members: Iterable[Fitted], weights: Sequence[float] | Tensor | None
                 raise ValueError(
                     f"Member {number} of the ensemble scores other data than member 0. Fit all on the same "
                     "objects, or call .on(data) on each."
+                )
+            if member.scored.objective.depends_on_batches and member.scored.batch_size != first.batch_size:
+                raise ValueError(
+                    f"Member {number} of the ensemble has another batch size than member 0, and its examples "
+                    "interact. Fit all with the same batch_size."
                 )
             scored = member.scored.beside(first) if joined else first
             joined.append(Member(member.method, scored, member.weight * share))

@@ -42,6 +42,7 @@ class IndexedData:
         self._dataset: Dataset[Any] = dataset
         self._collate = source.collate_fn if is_loader else None
         self._whole = None if is_loader or is_dataset(source) else as_examples(source, in_axes)
+        self.tensors_at_hand = self._whole.tensors if self._whole else []
 
     def batch(self, indices: list[int]) -> tuple[Any, ...]:
         """The loss's arguments."""

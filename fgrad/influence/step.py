@@ -3,21 +3,32 @@
 from __future__ import annotations
 
 import contextlib
+import functools
+import math
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from fgrad import tree
-from fgrad.data.objective import check_slope
+from fgrad.data.objective.gates import Gates
+from fgrad.data.objective.removal import Removal
+from fgrad.data.objective.slope import check_slope
+from fgrad.data.objective.structure import Coupled, Structure, Sum, Weighted
+from fgrad.data.objective.terms import Terms
 from fgrad.data.training import Loss
-from fgrad.errors import warn
 from fgrad.optim import GradientTransformation, apply_updates
 from fgrad.per_example.examples import Examples
 from fgrad.transforms.axes import Axes
 from fgrad.transforms.grad import MarkedCall, grad
 from fgrad.transforms.linear import floating_leaves, vjp
-from fgrad.transforms.reverse import autocast_settings, has_gradient, split_loss, tensor_leaves
+from fgrad.transforms.reverse import (
+    autocast_settings,
+    has_gradient,
+    map_tensor_leaves,
+    split_loss,
+    tensor_leaves,
+)
 from fgrad.transforms.vmap import vmap
 from fgrad.tree.core import Tree
 
@@ -28,15 +39,31 @@ Adjoint = list[Tensor]  # for each floating tensor of a state, the derivatives o
 class Step:
     """One training step, and its derivative. Both are pure, so they can be compiled."""
 
-    def __init__(self, loss: Loss, optimizer: GradientTransformation, in_axes: Axes) -> None:
-        self.loss, self.optimizer, self.in_axes = loss, optimizer, in_axes
+    def __init__(
+        self, loss: Loss, optimizer: GradientTransformation, in_axes: Axes, structure: Structure
+    ) -> None:
+        self.loss, self.optimizer, self.in_axes, self.structure = loss, optimizer, in_axes, structure
+        self.detaches = False
 
     def forward(
-        self, state: State, batch: tuple[Any, ...], keys: Tensor | None, weights: Tensor | None = None
+        self,
+        state: State,
+        batch: tuple[Any, ...],
+        keys: Tensor | None,
+        weights: Any = None,
+        gates: Gates | None = None,
     ) -> tuple[State, Tensor]:
-        """The next state, and each example's loss."""
+        """The next state, and a number for each example, whose mean is the loss.
+
+        `weights` has one for each example. If examples interact, it is zeros to add to the gradient instead.
+        """
         params, moments = state
-        grads, losses = grad(self._objective, has_aux=True)(params, batch, keys, weights)
+        loss = self.loss if gates is None else functools.partial(gates.around, self.loss)
+        grads, losses = grad(functools.partial(self._objective, loss), has_aux=True)(
+            params, batch, keys, weights
+        )
+        if weights is not None and isinstance(self.structure, Coupled):
+            grads = tree.add(grads, MarkedCall((grads,), {}).like_marked(weights))
         updates, moments = self.optimizer.update(grads, moments, params)
         return (apply_updates(params, updates), moments), losses
 
@@ -47,51 +74,55 @@ class Step:
         keys: Tensor | None,
         group: list[Adjoint],
         track_data: bool,
-    ) -> tuple[list[Adjoint], Tensor, Tensor]:
-        """The adjoints before the step, the `(Q, B)` derivatives by the weights, and each example's loss."""
+    ) -> tuple[list[Adjoint], list[Any], Tensor]:
+        """The adjoints before the step, each chunk's derivatives by the weights, and the losses."""
+        gates = Gates() if self.detaches else None
         if track_data:
             # Only then does torch multiply the data with a stack of adjoints in one product, not in one for
             # each query, which takes three times as long. No gradient by the data is computed.
             batch = tree.map(lambda x: x.detach().requires_grad_() if has_gradient(x) else x, batch)
 
-        def advance(floats: list[Tensor], weights: Tensor) -> tuple[list[Tensor], Tensor]:
+        def advance(floats: list[Tensor], weights: Any) -> tuple[list[Tensor], Tensor]:
             remaining = iter(floats)
             before = tree.map(lambda leaf: next(remaining) if has_gradient(leaf) else leaf, state)
-            after, losses = self.forward(before, batch, keys, weights)
+            after, losses = self.forward(before, batch, keys, weights, gates)
             return floating_leaves(after), losses
 
         floats = floating_leaves(state)
         dtype = torch.promote_types(floats[0].dtype.to_real(), torch.float32)
-        weights = floats[0].new_ones(Examples(batch, self.in_axes).size, dtype=dtype)
+        weights: Any = floats[0].new_ones(Examples(batch, self.in_axes).size, dtype=dtype)
+        if isinstance(self.structure, Coupled):
+            weights = list(map(torch.zeros_like, floating_leaves(state[0])))
         _, pullback, losses = vjp(advance, floats, weights, has_aux=True)
+        if gates:  # the step's gradient has been taken, and what is detached does depend on the state
+            gates.is_open = True
         adjoints, slopes = zip(*map(vmap(pullback), group), strict=True)
-        return list(adjoints), torch.cat(slopes), losses
+        return list(adjoints), list(slopes), losses
 
-    def check_mean(self, params: Tree, batch: tuple[Any, ...], keys: Tensor | None) -> None:
-        """Warn if the user's own training loop would take other steps than these."""
-        if keys is not None:
-            return
-        try:
-            theirs = grad(self.loss)(params, *batch)
-        except Exception:  # a loss that takes one example only, as with a key each, has no batch to differ on
-            return
-        ours, _ = grad(self._objective, has_aux=True)(params, batch, None, None)
-        # Near a minimum the mean is tiny, but its rounding errors are not.
-        scale = tree.norm(ours) + tree.norm(grad(self.loss)(params, *self._first(batch)))
-        eps = max(torch.finfo(tensor.dtype).eps for tensor in tensor_leaves(params))
-        if tree.norm(tree.sub(ours, theirs)) > max(1e-3, eps**0.5) * scale:
-            warn(
-                "The loss of a batch is not the mean of its examples' losses, and unrolled trained on that "
-                "mean. Likely causes: a sum in place of a mean; a mean over all tokens, or with class "
-                "weights; batch norm in train mode. Write the loss as a mean over the examples."
-            )
+    def by_example(
+        self, params: Tree, batch: tuple[Any, ...], keys: Tensor | None, slopes: list[Any]
+    ) -> Tensor:
+        """(Q, B), from what `backward` gave."""
+        if not isinstance(self.structure, Coupled):
+            return torch.cat(slopes)
+        examples, loss = Examples(batch, self.in_axes), functools.partial(self._of_batch, self.loss, keys)
+        removal = Removal(loss, MarkedCall((params,), {}), examples, self.structure.reused)
+        return removal.dot(list(map(torch.cat, zip(*slopes, strict=True))), range(examples.size)).real.T
 
     def check_slope(self, params: Tree, batch: tuple[Any, ...], keys: Tensor | None) -> None:
+        """Also finds whether the loss detaches anything."""
         call = MarkedCall((params,), {})
-        if not autocast_settings() and all(tensor.itemsize >= 4 for tensor in call.marked):
-            check_slope(
-                lambda leaves: self._losses(call.like_marked(leaves), batch, keys).mean(), call.marked
-            )
+
+        def value(leaves: list[Tensor], gates: Gates) -> Tensor:
+            loss = functools.partial(gates.around, self.loss)
+            found = self._objective(loss, call.like_marked(leaves), batch, keys, None)[0]
+            self.detaches |= gates.is_used
+            return found
+
+        is_precise = not autocast_settings() and all(tensor.itemsize >= 4 for tensor in call.marked)
+        check_slope(
+            value, call.marked, is_precise, True, "Keep such values in torch, and hold them by detach()."
+        )
 
     def activation_bytes(self, params: Tree, batch: tuple[Any, ...], keys: Tensor | None) -> int:
         """About what autograd keeps for a batch, besides the parameters and the data."""
@@ -112,9 +143,25 @@ class Step:
         return sum(sizes) * Examples(batch, self.in_axes).size
 
     def _objective(
-        self, params: Tree, batch: tuple[Any, ...], keys: Tensor | None, weights: Tensor | None
+        self, loss: Loss, params: Tree, batch: tuple[Any, ...], keys: Tensor | None, weights: Any
     ) -> tuple[Tensor, Tensor]:
-        losses = self._losses(params, batch, keys)
+        structure = self.structure
+        if isinstance(structure, Coupled) or (
+            isinstance(structure, Weighted) and weights is None and keys is None
+        ):
+            value = self._of_batch(loss, keys, params, *batch)
+            # A mean over no labels is NaN, but has a gradient of zero, with which training goes on.
+            shown = (
+                value.detach() if isinstance(structure, Coupled) else value.detach().nan_to_num(0, math.inf)
+            )
+            return value, shown.expand(Examples(batch, self.in_axes).size)
+        if isinstance(structure, Weighted):
+            losses = self._weighted_losses(loss, structure.terms, params, batch, keys, weights)
+        else:
+            losses = self._each(lambda *args: split_loss(loss(*args), False)[0], params, batch, keys)
+        if isinstance(structure, Sum):
+            total = losses.sum() if weights is None else (losses * weights.to(losses.device)).sum()
+            return total, losses.detach() * len(losses)
         if weights is None:
             return losses.mean(), losses.detach()
         # The others take over a removed example's share, and with it its share of any penalty in the loss.
@@ -122,13 +169,43 @@ class Step:
         shares = weights / weights.sum() if len(weights) > 1 else weights
         return (losses * shares.to(losses.device)).sum(), losses.detach()
 
-    def _losses(self, params: Tree, batch: tuple[Any, ...], keys: Tensor | None) -> Tensor:
+    def _weighted_losses(
+        self,
+        loss: Loss,
+        terms: Terms,
+        params: Tree,
+        batch: tuple[Any, ...],
+        keys: Tensor | None,
+        weights: Any,
+    ) -> Tensor:
+        """Their weighted mean is the loss of a batch in which each example stands `weights` times."""
+        if weights is None:
+            weights = floating_leaves(params)[0].new_ones(
+                Examples(batch, self.in_axes).size, dtype=torch.float32
+            )
+        total = weights.sum() if len(weights) > 1 else weights.sum().detach()
+        factors = weights.new_ones(terms.count)
+        if terms.count:
+            held, data = map_tensor_leaves(torch.detach, (params, batch))
+            counts = self._each(
+                lambda *args: terms.run(self.loss, args, factors)[1], held, data, keys
+            ).detach()
+            # Where one example has all of a divisor, nothing takes over, so its term fades to zero.
+            divisors = torch.where((counts != 0).sum(0) > 1, weights @ counts, counts.sum(0))
+            factors = total / torch.where(divisors == 0, math.inf, divisors)
+        return self._each(lambda *args: terms.run(loss, args, factors, total)[0], params, batch, keys)
+
+    def _of_batch(self, loss: Loss, keys: Tensor | None, params: Tree, *batch: Any) -> Tensor:
+        """Examples that interact run together, and so share the first one's key."""
+        return split_loss(loss(params, *batch, *([] if keys is None else [keys[0]])), False)[0]
+
+    def _each(self, function: Loss, params: Tree, batch: tuple[Any, ...], keys: Tensor | None) -> Tensor:
         examples = Examples(batch, self.in_axes)
 
         def one(params: Tree, tensors: list[Tensor], key: Tensor | None, index: int = 0) -> Tensor:
             pairs = zip(tensors, examples.axes, strict=True)
             example = examples.batch([t if axis is None else t.unsqueeze(axis) for t, axis in pairs], [index])
-            return split_loss(self.loss(params, *example, *([] if key is None else [key])), False)[0]
+            return function(params, *example, *([] if key is None else [key]))
 
         if tree.structure(examples.batch(examples.tensors, [0])) == tree.structure(batch):
             losses: Tensor = vmap(one, (None, examples.axes, 0))(params, examples.tensors, keys)

@@ -104,6 +104,7 @@ def load(
                 {functools.partial(_is_named, name): mask for name, mask in entry["within"].items()}
             )
             training.check_ranks_agree()
+            training.find_objective()
             scored = training.beside(members[0].scored) if members else training
             members.append(Member(_restored(path, entry, training), scored, entry["settings"]["weight"]))
         _check_data_and_losses(path, stored, members)

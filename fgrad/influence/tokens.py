@@ -21,7 +21,12 @@ class Tokens:
     """Of the examples in `training`."""
 
     def __init__(self, training: Training) -> None:
-        self._training, self._cutting = training, Cutting(training.loss)
+        if training.objective.depends_on_batches:
+            raise CurvatureError(
+                "token_scores cannot split this loss, since the examples of a batch interact in it."
+            )
+        self._training = training = training.objective.curved(training)
+        self._cutting = Cutting(training.loss)
         try:
             survey(training, self._cutting)
         except CurvatureError as error:

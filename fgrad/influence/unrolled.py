@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
@@ -9,19 +10,21 @@ import torch
 from torch import Tensor
 
 from fgrad import random, transforms, tree
-from fgrad.data.batches import Data
+from fgrad.data.group import Group
+from fgrad.data.objective.structure import Coupled, Mean, Structure, find_structure
 from fgrad.data.progress import Progress
-from fgrad.data.training import Loss
+from fgrad.data.training import Loss, Training
+from fgrad.errors import tolerating
 from fgrad.influence.queries import Reduction, check_reduction
 from fgrad.influence.ranking import TopK, check_k, of_matrix, stacked
 from fgrad.influence.replay import Checkpoints, IndexedData, schedule
 from fgrad.influence.step import Adjoint, State, Step
 from fgrad.optim import GradientTransformation
-from fgrad.per_example.transform import per_example_grad
+from fgrad.per_example.examples import Examples
 from fgrad.transforms.axes import Axes
 from fgrad.transforms.grad import MarkedCall, check_callable
 from fgrad.transforms.linear import floating_leaves
-from fgrad.transforms.reverse import map_tensor_leaves, tensor_leaves
+from fgrad.transforms.reverse import autocast_settings, map_tensor_leaves, tensor_leaves
 from fgrad.transforms.vmap import vmap
 from fgrad.tree.core import Tree, describe
 from fgrad.tree.display import counted
@@ -52,8 +55,8 @@ def unrolled(
     """Train from `params`, and prepare to score the N training examples by the derivative through that run.
 
     The schedule is either `epochs`, `batch_size` and a `key` to shuffle by, or `batches`, the indices of each
-    step. A step descends the mean of its examples' losses, `loss(params, *batch[i:i+1])`. To remove an
-    example is to take its weight in each such mean from 1 to 0. With `dropout_key`, the loss gets one more
+    step. A step descends the loss of its batch. To remove an example is to leave it out of its
+    batches. With `dropout_key`, the loss gets one more
     argument: a new key for each example at each step. `jit` compiles the steps, which pays in long runs.
 
     >>> def loss(w, x):
@@ -75,13 +78,13 @@ def unrolled(
     steps = schedule(indexed, batches, epochs, batch_size, key)
     dropout_key = None if dropout_key is None else random.single(dropout_key).clone()
     with torch.inference_mode(False), torch.no_grad():
-        return Unrolled(Step(loss, optimizer, in_axes), params, indexed, steps, dropout_key, jit, progress)
+        return Unrolled(loss, optimizer, in_axes, params, indexed, steps, dropout_key, jit, progress)
 
 
 class Unrolled:
     """A training run, and the scores of its N examples. Made by `unrolled`.
 
-    `params` is the result of the run, `batches` has each step's indices, and `losses` each step's mean loss.
+    `params` is the result of the run, `batches` has each step's indices, and `losses` each step's loss.
 
     >>> loss, sgd = lambda w, x: (x @ w).mean(), fgrad.optim.sgd(0.1)
     >>> fgrad.influence.unrolled(loss, torch.ones(3), torch.eye(3), sgd, batches=[[0, 1], [2, 0]])
@@ -90,7 +93,9 @@ class Unrolled:
 
     def __init__(
         self,
-        step: Step,
+        loss: Loss,
+        optimizer: GradientTransformation,
+        in_axes: Axes,
         params: Tree,
         data: IndexedData,
         batches: Sequence[Tensor],
@@ -98,10 +103,8 @@ class Unrolled:
         jit: bool,
         progress: bool,
     ) -> None:
-        self.batches, self._step, self._data = batches, step, data
+        self.batches, self._data = batches, data
         self._dropout_key, self._progress = dropout_key, progress
-        self._forward = transforms.jit(step.forward) if jit else step.forward
-        self._backward = transforms.jit(step.backward) if jit else step.backward
         self._visits = sum(map(len, batches))
         self._can_track_data = True
 
@@ -111,6 +114,10 @@ class Unrolled:
         devices = {tensor.device for tensor in given.marked}
         self._device = devices.pop() if len(devices) == 1 else None
         params = given.like_marked([tensor.detach().clone() for tensor in given.marked])
+        self._step = step = Step(loss, optimizer, in_axes, self._structure(loss, params, in_axes))
+        step.check_slope(params, *self._inputs(0))
+        self._forward = transforms.jit(step.forward) if jit else step.forward
+        self._backward = transforms.jit(step.backward) if jit else step.backward
         start = params, step.optimizer.init(params)
         self._state_bytes = sum(tensor.nbytes for tensor in tensor_leaves(start))
         self._checkpoints: Checkpoints[State] = Checkpoints(len(batches), self._state_bytes)
@@ -119,8 +126,6 @@ class Unrolled:
         self._final = self._train(start)
         self.params: Tree = map_tensor_leaves(torch.clone, self._final[0])
         self.losses = torch.tensor(self._losses)
-        step.check_mean(params, *self._inputs(0))
-        step.check_slope(params, *self._inputs(0))
         activations = step.activation_bytes(params, *self._inputs(0))
         self._chunk_size = max(
             1, min(CHUNK_BYTES // self._state_bytes, ACTIVATION_BYTES // (activations + 1))
@@ -171,6 +176,21 @@ class Unrolled:
             f"{parameters} in {counted(len(tensors), 'tensor')})"
         )
 
+    def _structure(self, loss: Loss, params: Tree, in_axes: Axes) -> Structure:
+        key = [] if self._dropout_key is None else [self._moved(self._dropout_key)]
+        steps = (step for step, indices in enumerate(self.batches) if len(indices) > 1)
+        batches = (Examples(self._inputs(step)[0], in_axes) for step in steps)
+        if (first := next(batches, None)) is None:
+            return Mean()
+        is_low_precision = bool(autocast_settings()) or any(t.itemsize < 4 for t in tensor_leaves(params))
+        return find_structure(
+            lambda *args: loss(*args, *key),
+            MarkedCall((params,), {}),
+            itertools.chain([first], batches),
+            self._data.tensors_at_hand or first.tensors,
+            is_low_precision,
+        )
+
     def _train(self, start: State) -> State:
         visits = 0
 
@@ -212,18 +232,16 @@ class Unrolled:
             )
         measure = self._step.loss if measure is None else measure
         check_callable(measure)
-        data = Data(queries, "queries", self._step.in_axes, self._chunk_size)
-        chunks = (self._gradients(measure, start, batch, reduction is not None) for start, batch in data)
+        chunks = self._gradients(measure, queries, reduction is not None)
         if reduction is not None:
-            total = next(chunks)
-            for chunk in chunks:
-                total = tree.add(total, chunk)
-            assert data.size is not None
-            yield [self._adjoint(tree.scale(total, 1 / data.size if reduction == "mean" else 1))]
+            count, total = next(chunks)
+            for size, chunk in chunks:
+                count, total = count + size, tree.add(total, chunk)
+            yield [self._adjoint(tree.scale(total, 1 / count if reduction == "mean" else 1))]
             return
         group: list[Adjoint] = []
         held = 0
-        for chunk in chunks:
+        for _, chunk in chunks:
             group.append(self._adjoint(chunk))
             held += len(chunk[0]) * (self._state_bytes + self._data.size * chunk[0].itemsize)
             if held >= GROUP_BYTES:
@@ -232,14 +250,18 @@ class Unrolled:
         if group:
             yield group
 
-    def _gradients(self, measure: Loss, start: int, batch: tuple[Any, ...], summed: bool) -> list[Tensor]:
-        each = per_example_grad(measure, in_axes=self._step.in_axes)(self._final[0], *self._moved(batch))
-        if (index := _first_not_finite(each.norm())) is not None:
-            raise FloatingPointError(
-                f"The gradient of query {start + index} is not finite. "
-                "Look for NaN or inf in that example, or run fgrad.check on it."
-            )
-        return [g[None] for g in tensor_leaves(each.sum())] if summed else tensor_leaves(each.dense())
+    def _gradients(self, measure: Loss, queries: Any, summed: bool) -> Iterator[tuple[int, list[Tensor]]]:
+        """For each chunk of queries, their number and their gradients."""
+        structure = self._step.structure
+        is_constant = isinstance(structure, Coupled) and structure.is_constant
+        # Queries that are compared with each other must not be cut by what fits in memory.
+        batch_size = None if isinstance(structure, Coupled) else self._chunk_size
+        final = Training(
+            measure, self._final[0], queries, batch_size, self._step.in_axes, False, Group(), "queries"
+        )
+        for batch in final.measured(measure, queries, is_constant and measure is self._step.loss):
+            for part in batch.split(self._chunk_size):
+                yield part.size, final.space.embed(part.sum() if summed else part.dense())
 
     def _adjoint(self, gradients: list[Tensor]) -> Adjoint:
         """A measurement does not depend on the optimizer's last state."""
@@ -271,13 +293,13 @@ class Unrolled:
     def _step_back(
         self, step: int, state: State, group: list[Adjoint]
     ) -> tuple[list[Adjoint], Tensor, Tensor]:
-        inputs = self._inputs(step)
+        inputs, found = self._inputs(step), None
         if self._can_track_data and len(group[0][0]) > 1:
-            try:
-                return self._backward(state, *inputs, group, True)
-            except RuntimeError:  # as from `x.numpy()` in the loss; any other cause comes up again below
-                self._can_track_data = False
-        return self._backward(state, *inputs, group, False)
+            with tolerating():  # as from `x.numpy()` in the loss; any other cause comes up again below
+                found = self._backward(state, *inputs, group, True)
+            self._can_track_data = found is not None
+        adjoints, slopes, losses = found or self._backward(state, *inputs, group, False)
+        return adjoints, self._step.by_example(state[0], *inputs, slopes), losses
 
     def _check_finite(self, step: int, state: State, losses: Tensor) -> None:
         # One look at all of them, since on a GPU each look is a wait.

@@ -12,6 +12,8 @@ import torch
 from torch import Tensor, nn
 
 from fgrad import random
+from fgrad.calls.operands import ModelCall
+from fgrad.calls.watcher import running
 from fgrad.errors import warn
 from fgrad.nn.checkpoints import Loader, Source
 from fgrad.nn.inventory import Inventory, State
@@ -93,7 +95,19 @@ class Apply(Shown):
         return vars(self)
 
     def __call__(self, state: Mapping[str, Tensor], /, *args: Any, **kwargs: Any) -> Any:
-        return self._converted.run(self._options, state, args, kwargs)[0]
+        def run(options: Options = self._options) -> Any:
+            return self._converted.run(options, state, args, kwargs)[0]
+
+        def run_without_draws() -> Any:
+            return (
+                run() if self._options.key is None else run(dataclasses.replace(self._options, train=False))
+            )
+
+        call = ModelCall(args, kwargs, run, run_without_draws)
+        for watcher in running.watchers[::-1]:
+            if (output := watcher.call_model(call)) is not NotImplemented:
+                return output
+        return run()
 
     def using(
         self, *, train: bool | None = None, key: Tensor | None = None, method: Method | None = None

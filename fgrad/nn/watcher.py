@@ -20,6 +20,7 @@ from fgrad.calls.operands import (
     Args,
     Func,
     Kwargs,
+    ModelCall,
     getter,
     map_tensors,
     operands,
@@ -93,6 +94,10 @@ class ModelWatcher(Watcher):
     def watching(self) -> Iterator[None]:
         with _torch.compiler_off(), parameter_checks, super().watching():
             yield
+
+    def call_model(self, call: ModelCall) -> Any:
+        """One that this model makes is part of it."""
+        return call.run()
 
     def substitute(self, args: Args) -> Args:
         return map_tensors(self._stand_in, args) if self._needs_stand_ins(tensors_in(args)) else args

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import torch
 from torch import Tensor
@@ -24,9 +24,9 @@ from fgrad.tree.display import quoted
 class Notices:
     """Gives each warning once over many blocks."""
 
-    def __init__(self) -> None:
+    def __init__(self, quiet: Iterable[str] = ()) -> None:
         self.reached: set[int] = set()
-        self._given: set[str] = set()
+        self._given = set(quiet)
 
     def add(self, block: Block) -> None:
         self.reached.update(index for index, route in enumerate(block.routes) if route.name != "unused")

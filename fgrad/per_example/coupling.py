@@ -20,27 +20,31 @@ _varying: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 def refuse_constant_loss(problem: Problem, first: Block) -> None:
-    """`first` holds the first examples. Unless their losses are all alike, this costs one comparison."""
-    if problem.examples.size < 2 or (not first.loss.is_cpu and any(problem.loss is f for f in _varying)):
-        return
-    with _torch.untraced(), torch.no_grad():
-        if not _torch.is_readable(first.loss):
-            return
-        if not _are_alike(first.loss):
-            if not first.loss.is_cpu:
-                with contextlib.suppress(TypeError):  # no weak references
-                    _varying.add(problem.loss)
-            return
-        is_constant = False
-        with tolerating():  # the loss may take single examples only
-            block = first if len(first.loss) > 1 else problem.block(range(2))
-            is_constant = _are_alike(block.loss) and _misses_the_batch_gradient(problem, block)
-    if is_constant:
+    if only_compares_examples(problem, first):
         raise ValueError(
             "The loss of one example alone does not depend on that example, but the loss of the batch does, "
             "as with in-batch negatives or a ranking loss. So the per-example gradients would be zero, or "
             "all the same. Pass the negatives as a further argument, with None in in_axes if all share them."
         )
+
+
+def only_compares_examples(problem: Problem, first: Block) -> bool:
+    """`first` holds the first examples. Unless their losses are all alike, this costs one comparison."""
+    if problem.examples.size < 2 or (not first.loss.is_cpu and any(problem.loss is f for f in _varying)):
+        return False
+    with _torch.untraced(), torch.no_grad():
+        if not _torch.is_readable(first.loss):
+            return False
+        if not _are_alike(first.loss):
+            if not first.loss.is_cpu:
+                with contextlib.suppress(TypeError):  # no weak references
+                    _varying.add(problem.loss)
+            return False
+        is_constant = False
+        with tolerating():  # the loss may take single examples only
+            block = first if len(first.loss) > 1 else problem.block(range(2))
+            is_constant = _are_alike(block.loss) and _misses_the_batch_gradient(problem, block)
+    return is_constant
 
 
 def _are_alike(losses: Tensor) -> bool:

@@ -38,7 +38,8 @@ def stop_gradient(x: T) -> T:
 def without_derivative(function: Callable[[Tree], T], arguments: Tree) -> T:
     """`function(arguments)`, whose result depends on nothing but what the function closes over."""
     layout = Layout(arguments)
-    tensors = [tensor.detach() for tensor in tensor_leaves(arguments)]
+    with _torch.functions_unwatched():  # a watcher would take it for the user's own `detach`
+        tensors = [tensor.detach() for tensor in tensor_leaves(arguments)]
     return guarded(lambda given: function(layout.filled(given)), tensors, set())
 
 

@@ -97,7 +97,8 @@ def _emulate(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], is_sm
         return [g if g is None else g.sum_to_size(shape) for g, shape in zip(wanted, shapes, strict=True)]
 
     is_hook = function is _torch.BackwardHookFunction
-    outputs = [results[slot].detach() for slot in slots]
+    with _torch.functions_unwatched():  # a watcher would take it for the user's own `detach`
+        outputs = [results[slot].detach() for slot in slots]
     made = {id(results[slot]): output for slot, output in zip(slots, outputs, strict=True)}
     saved = [
         tensor if any(tensor is arg for arg in args) else made.get(id(tensor), tensor) for tensor in saved

@@ -67,7 +67,7 @@ class Features:
             for number, (member, space) in enumerate(zip(members, spaces, strict=True))
         ]
         self._units = [
-            member.weight / (member.method.training.size if isinstance(member.method, Inverse) else 1)
+            member.weight / (member.method.training.origin.size if isinstance(member.method, Inverse) else 1)
             for member in members
         ]
 

@@ -31,7 +31,10 @@ class Probe:
 
     def products(self, batch: Gradients, picks: Picks | None = None) -> Tensor:
         """(B, Q), over the picked entries or all."""
-        if picks is not None and (not picks or any(entries is not None for entries in picks.values())):
+        is_partial = picks is not None and (
+            not picks or any(entries is not None for entries in picks.values())
+        )
+        if is_partial or not batch.has_factors:
             return batch.cross(self.built, picks)
         return self._products(batch, picks)
 
@@ -63,6 +66,8 @@ class Method:
     COPIES: ClassVar[int] = 0
     # Whether a probe takes passes over the data, in which all ranks must hold the same queries.
     MAKES_PASSES: ClassVar[bool] = False
+    # The power of the training example's gradient that a score grows with.
+    DEGREE: ClassVar[int] = 1
 
     def __init__(self, training: Training, options: Mapping[str, Any]) -> None:
         self.training, self.space, self.options = training, training.space, {**self.OPTIONS, **options}
@@ -122,6 +127,7 @@ class Dot(Method):
 
 class Cosine(Method):
     NAME = "cos"
+    DEGREE = 0
 
     def probe(self, queries: Gradients) -> Probe:
         return Plain(queries.scaled(self.weights(queries)))
@@ -141,6 +147,7 @@ class Inverse(Method):
 
     COPIES = 2
     TAKES_HESSIAN: ClassVar[bool] = True
+    TAKES_INTERACTION: ClassVar[bool] = True
     DAMPING_SHARE: ClassVar[float] = 0.01  # of `largest()`, for damping="auto"
 
     def __init__(self, matrix: Curvature, options: Mapping[str, Any]) -> None:
@@ -150,7 +157,19 @@ class Inverse(Method):
                 f'method="{self.NAME}" needs a sum of squares, which the Hessian is not. Use "exact", "cg", '
                 '"lissa" or "arnoldi", or curvature="ggn".'
             )
+        if not self.takes(matrix):
+            raise ValueError(
+                f'method="{self.NAME}" needs a curvature for each example, but in this loss the examples of '
+                'a batch interact. Use "exact", "ekfac" or "cg", or curvature="empirical_fisher".'
+            )
         self.matrix, self.damping = matrix, 0.0
+
+    @classmethod
+    def takes(cls, matrix: Curvature) -> bool:
+        is_by_batch = matrix._training.size < matrix._training.origin.size
+        return (cls.TAKES_HESSIAN or isinstance(matrix, SumOfSquares)) and (
+            cls.TAKES_INTERACTION or not is_by_batch
+        )
 
     @property
     def squares(self) -> SumOfSquares:
@@ -171,7 +190,7 @@ class Inverse(Method):
         return other
 
     def weights(self, batch: Gradients) -> float:
-        return 1 / self.training.size
+        return 1 / self.training.origin.size
 
     def settings(self) -> list[str]:
         return [f'curvature="{self.matrix._name}"', f"damping={self.damping:.3g}", *super().settings()]

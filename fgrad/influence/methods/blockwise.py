@@ -169,6 +169,7 @@ class DataInf(Inverse):
     NAME = "datainf"
     COPIES = 3
     MAKES_PASSES = True
+    TAKES_INTERACTION = False
     TAKES_HESSIAN = False
 
     def prepare(self) -> State:

@@ -144,6 +144,7 @@ class Trak(_Direct):
     OPTIONS: ClassVar[dict[str, Any]] = {"dim": None, "seed": 0}
     COLUMNS = "residual"
     TAKES_HESSIAN = False
+    TAKES_INTERACTION = False
 
     @property
     def uses_kernel(self) -> bool:

@@ -1,0 +1,251 @@
+"""Calling a batch loss without each of its examples in turn.
+
+A model that treats its rows independently runs once, and only the rest of the loss is repeated.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from fgrad import tree
+from fgrad.calls.operands import ModelCall
+from fgrad.calls.watcher import Wrapper
+from fgrad.per_example.examples import Examples
+from fgrad.per_example.leaf import add_up
+from fgrad.per_example.terms import wide
+from fgrad.transforms.axes import Batch, Indices
+from fgrad.transforms.grad import MarkedCall
+from fgrad.transforms.layout import Layout
+from fgrad.transforms.linear import Pull, pull_back, push_forward
+from fgrad.transforms.reverse import differentiate, has_gradient, split_loss, tensor_leaves
+from fgrad.transforms.vmap import map_over
+
+Loss = Callable[..., Tensor]
+
+# Each takes about the memory of the batch's activations.
+_QUERIES_AT_ONCE = 8
+
+
+class _Models(Wrapper):
+    """Gives the loss `handler(n, call)` for its n-th call of a model."""
+
+    def __init__(self, handler: Callable[[int, ModelCall], Any], without_draws: bool) -> None:
+        super().__init__(without_draws)
+        self._handler, self._count = handler, 0
+
+    def call_model(self, call: ModelCall) -> Any:
+        self._count += 1
+        return self._handler(
+            self._count - 1, call._replace(run=call.run_without_draws) if self._without_draws else call
+        )
+
+
+class _Kept(NamedTuple):
+    """One call of a model on the whole batch."""
+
+    inputs: Layout
+    output: Layout
+
+
+class Removal:
+    """Of one batch. `reused` has the numbers of the model calls whose rows are independent."""
+
+    def __init__(
+        self,
+        loss: Loss,
+        params: MarkedCall,
+        examples: Examples,
+        reused: Sequence[int],
+        without_draws: bool = False,
+    ) -> None:
+        self._loss, self._params, self._examples = loss, params, examples
+        self._reused, self._without_draws, self.size = reused, without_draws, examples.size
+        self._kept: dict[int, _Kept] = {}
+        self._inputs: dict[int, list[Tensor]] = {}
+        self._outputs: dict[int, list[Tensor]] = {}
+
+    def dot(self, stacks: Sequence[Tensor], rows: range) -> Tensor:
+        """(Q, *shape) for each leaf -> (B, Q): the products with `∇L(batch) - ∇L(batch without i)`."""
+        along = [wide(stack).flatten(1) if stack.ndim > 1 else wide(stack)[:, None] for stack in stacks]
+        along += [wide(tangent).reshape(len(stacks[0]), -1) for tangent in self._tangents(stacks)]
+        zeros = along[0].new_zeros(len(along[0]))
+
+        def products(changes: list[Tensor | None]) -> Tensor:
+            pairs = zip(along, changes, strict=True)
+            return add_up(
+                [zeros, *((v @ g.flatten().conj().to(v)).to(zeros) for v, g in pairs if g is not None)]
+            )
+
+        return torch.stack(list(map(products, self._changes(rows))))
+
+    def dense(self, rows: range) -> list[Tensor]:
+        """(B, *shape) for each leaf: those differences themselves."""
+        marked, pull = self._params.marked, self._pull
+        stacks = [wide(tensor.new_zeros(())).new_zeros(len(rows), *tensor.shape) for tensor in marked]
+        for row, changes in enumerate(self._changes(rows)):
+            direct, at_outputs = changes[: len(marked)], changes[len(marked) :]
+            parts: list[Sequence[Tensor | None]] = [direct]
+            if any(change is not None for change in at_outputs):
+                pairs = zip(at_outputs, self._floats, strict=True)
+                parts.append(pull([torch.zeros_like(z) if g is None else g.to(z) for g, z in pairs]))
+            for part in parts:
+                for stack, g in zip(stacks, part, strict=True):
+                    stack[row] += 0 if g is None else g
+        return stacks
+
+    def gradient(self, indices: Indices) -> list[Tensor]:
+        """Of the loss on these examples, as it is written."""
+        found = self._gradients(indices, lambda number, call, floats: call.run(), [])
+        pairs = zip(self._params.marked, found, strict=True)
+        return [wide(torch.zeros_like(tensor) if g is None else g) for tensor, g in pairs]
+
+    def independent_calls(self, tolerance: float) -> list[int]:
+        """Those of `reused` that give the other examples the same rows when the first is left out."""
+        _ = self._pull
+        found = []
+
+        def compare(number: int, call: ModelCall, floats: list[Tensor]) -> Any:
+            output, kept = call.run(), self._recalled(number, call, floats, range(1, self.size))
+            if kept is not NotImplemented:
+                pairs = list(zip(tensor_leaves(output), tensor_leaves(kept), strict=True))
+                found.extend([number] * all(_are_close(ours, theirs, tolerance) for ours, theirs in pairs))
+            return output
+
+        self._gradients(range(1, self.size), compare, self._floats)
+        return found
+
+    # The model, once
+
+    @property
+    def _floats(self) -> list[Tensor]:
+        return [tensor for tensors in self._outputs.values() for tensor in tensors if has_gradient(tensor)]
+
+    def _run_models(self, tensors: list[Tensor]) -> tuple[Any, Any]:
+        """The outputs of the calls that can be reused, and their inputs."""
+        outputs, inputs = {}, {}
+
+        def keep(number: int, call: ModelCall) -> Any:
+            output = call.run()
+            found = tensor_leaves(output)
+            sizes = {len(tensor) if tensor.ndim else -1 for tensor in found}
+            if number in self._reused and len(sizes) == 1 and not sizes.pop() % self.size:
+                # Copies, since the rest of the loss may write to them.
+                outputs[number] = [tensor.clone() for tensor in found]
+                inputs[number] = [
+                    tensor.detach().clone() for tensor in tensor_leaves((call.args, call.kwargs))
+                ]
+                self._kept[number] = _Kept(Layout((call.args, call.kwargs)), Layout(output))
+            return output
+
+        self._evaluate(tensors, range(self.size), keep)
+        return outputs, inputs
+
+    @functools.cached_property
+    def _pull(self) -> Pull:
+        if not self._reused:
+            return lambda cotangents: []
+        data = self._examples.subset(range(self.size))
+        outputs, self._inputs, pull = pull_back(self._run_models, self._params.marked, data)
+        self._outputs = {number: [t.detach() for t in outputs[number]] for number in sorted(outputs)}
+        return pull
+
+    def _tangents(self, stacks: Sequence[Tensor]) -> list[Tensor]:
+        """Of `_floats`, with a leading axis Q."""
+        if not self._reused:
+            return []
+        data = self._examples.subset(range(self.size))
+
+        def push(*tangents: Tensor) -> Any:
+            return push_forward(self._run_models, self._params.marked, data, tangents)
+
+        given = tuple(stack.to(tensor) for stack, tensor in zip(stacks, self._params.marked, strict=True))
+        outputs, inputs, tangents = map_over(push, Batch(given, 0), _QUERIES_AT_ONCE)[0]
+        self._outputs, self._inputs = tree.map(lambda stack: stack[0], (outputs, inputs))
+        self._outputs = dict(sorted(self._outputs.items()))
+        return list(tangents)
+
+    # The rest of the loss, for each example
+
+    def _changes(self, rows: range) -> Iterator[list[Tensor | None]]:
+        """What each removal takes from the gradients by the leaves, and then by `_floats`."""
+
+        def gradients(indices: Indices) -> list[Tensor | None]:
+            def answer(number: int, call: ModelCall, floats: list[Tensor]) -> Any:
+                kept = self._recalled(number, call, floats, indices)
+                return call.run() if kept is NotImplemented else kept
+
+            return self._gradients(indices, answer, self._floats)
+
+        whole = gradients(range(self.size))
+        for row in rows:
+            others = [index for index in range(self.size) if index != row]
+            rest = gradients(others) if others else [None] * len(whole)
+            yield [a if b is None else -b if a is None else a - b for a, b in zip(whole, rest, strict=True)]
+
+    def _gradients(
+        self, indices: Indices, answer: Callable[[int, ModelCall, list[Tensor]], Any], floats: list[Tensor]
+    ) -> list[Tensor | None]:
+        count = len(self._params.marked)
+
+        def evaluate(tensors: list[Tensor]) -> tuple[Tensor, None]:
+            given, rest = tensors[count : count + len(floats)], tensors[count + len(floats) :]
+            return self._evaluate(
+                [*tensors[:count], *rest], indices, lambda n, call: answer(n, call, given)
+            ), None
+
+        marked = [*self._params.marked, *floats]
+        return differentiate(evaluate, marked, self._examples.subset(indices), refuse_draws=True)[2]
+
+    def _evaluate(
+        self, tensors: list[Tensor], indices: Indices, handler: Callable[[int, ModelCall], Any]
+    ) -> Tensor:
+        count = len(self._params.marked)
+        args = self._params.like_marked(tensors[:count]), *self._examples.batch(tensors[count:], indices)
+        return _Models(handler, self._without_draws).around(lambda: split_loss(self._loss(*args), False)[0])
+
+    def _recalled(self, number: int, call: ModelCall, floats: list[Tensor], indices: Indices) -> Any:
+        """The kept output's rows for these examples, if the call's inputs are the kept ones' rows too."""
+        given = tensor_leaves((call.args, call.kwargs))
+        if number not in self._outputs or len(given) != len(self._inputs[number]):
+            return NotImplemented
+        stand_ins = dict(zip(map(id, self._floats), floats, strict=True))
+        outputs = [stand_ins.get(id(tensor), tensor) for tensor in self._outputs[number]]
+        size = len(outputs[0])
+        # A call may have several rows for each example, such as two views, in blocks or side by side.
+        places, chosen = torch.arange(size, device="cpu"), list(indices)
+        for rows in (
+            places.view(-1, self.size)[:, chosen].flatten(),
+            places.view(self.size, -1)[chosen].flatten(),
+        ):
+            matches = [
+                _has_rows(new, old, rows, size) for new, old in zip(given, self._inputs[number], strict=True)
+            ]
+            if all(match is not False for match in matches) and any(matches):
+                return self._kept[number].output.filled(
+                    [tensor[rows.to(tensor.device)] for tensor in outputs]
+                )
+        return NotImplemented
+
+
+def _has_rows(new: Tensor, old: Tensor, rows: Tensor, size: int) -> bool | None:
+    """None for an input that all examples share."""
+    if old.layout != torch.strided:
+        return False
+    if old.ndim and len(old) == size and _are_close(new, old[rows.to(old.device)], 0):
+        return True
+    return None if _are_close(new, old, 0) else False
+
+
+def _are_close(first: Tensor, second: Tensor, tolerance: float) -> bool:
+    if (first.shape, first.dtype) != (second.shape, second.dtype) or not has_gradient(first):
+        return first.shape == second.shape and torch.equal(first, second)
+    first, second = first.detach(), second.detach()
+    # What an earlier call gave may have been rounded otherwise on fewer rows.
+    tolerance = max(tolerance, 16 * torch.finfo(first.dtype).eps)
+    scale = float(second.nan_to_num(0, 0, 0).abs().max()) if second.numel() else 0.0
+    return torch.allclose(first, second, 0, tolerance * scale, equal_nan=True)
