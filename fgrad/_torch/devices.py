@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
 from fgrad import _torch
 
@@ -73,14 +72,6 @@ def versions(tensors: Sequence[Tensor]) -> list[int]:
             return list(map(_VERSION, tensors))
         except RuntimeError:
             return [0 if tensor.is_inference() else tensor._version for tensor in tensors]
-
-
-# ---------------------------------------------------------------- modes
-
-
-def is_active(mode: TorchFunctionMode) -> bool:
-    """A mode is not while it handles a call."""
-    return any(mode is other for other in torch.overrides._get_current_function_mode_stack())
 
 
 # ---------------------------------------------------------------- kernels that draw by themselves

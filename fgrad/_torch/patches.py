@@ -57,6 +57,7 @@ class Interception(Patches):
         on_checkpoint: _Func,
         on_cond: _Func,
         on_compile: _Func,
+        on_script: _Func,
         on_entropy: _Func,
     ) -> None:
         def function_apply(apply: Any) -> Any:
@@ -77,6 +78,9 @@ class Interception(Patches):
 
             return seeded
 
+        def script_call(original: _Func) -> _Func:
+            return lambda function, /, *args, **kwargs: on_script(original, function, *args, **kwargs)
+
         def through(handler: _Func) -> _Func:
             return lambda original: functools.partial(handler, original)
 
@@ -87,6 +91,7 @@ class Interception(Patches):
             (torch.utils.checkpoint, name, through(on_checkpoint)),
             (torch, "cond", through(on_cond)),
             (torch, "compile", through(on_compile)),
+            (torch.jit.ScriptFunction, "__call__", script_call),
             (random, "_urandom", through(read_entropy)),  # NumPy seeds itself through it too
             (random.Random, "seed", seed),
         )

@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fgrad._torch import devices
 from fgrad._torch.operators import aten_spellings
 from fgrad.calls import attention, cumulative, normalization, recurrent, scalars  # noqa: F401
 from fgrad.calls.operands import Func, spellings
@@ -24,6 +25,8 @@ def _glu(input: Tensor, dim: int = -1) -> Tensor:
 
 
 def _cdist(x1: Tensor, x2: Tensor, p: float = 2.0, compute_mode: str = "") -> Tensor:
+    if devices.autocast_dtype(x1):  # it gives this kernel float32
+        x1, x2 = x1.float(), x2.float()
     distances: Tensor = torch.linalg.vector_norm(x1[..., None, :] - x2[..., None, :, :], p, -1)
     return distances
 
@@ -61,8 +64,9 @@ if hasattr(F, "linear_cross_entropy"):
 
 # Their tangents are wrong, or treat a factorization as a constant, which makes higher derivatives wrong.
 _FACTORIZING = ("det", "slogdet", "solve", "solve_ex", "tensorsolve", "householder_product")
+_OF_SYMMETRIC = ("cholesky", "cholesky_ex", "eigh", "eigvalsh")  # right only along symmetric tangents
 WRONG_IN_FORWARD_MODE = frozenset(
     spellings("det", "logdet", "slogdet", "triangular_solve", "scatter_reduce", "scatter_reduce_", "orgqr")
-    + spellings("cholesky_inverse")
-    + [getattr(torch.linalg, name) for name in _FACTORIZING]
+    + spellings("cholesky_inverse", "cholesky")
+    + [getattr(torch.linalg, name) for name in (*_FACTORIZING, *_OF_SYMMETRIC)]
 )

@@ -3,35 +3,19 @@
 from __future__ import annotations
 
 import functools
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from fgrad import _torch
-from fgrad._torch import devices
 from fgrad.calls import recurrent
 from fgrad.calls.operands import Func, requires_grad, spellings, tensors_in
-
-if TYPE_CHECKING:
-    from fgrad.calls.watcher import Watcher
 
 # Each takes the call's arguments, and gives `NotImplemented` where the call can go on as it is.
 STAND_INS: dict[Func, Func] = {}
 
 READS_ADDRESS = spellings("data_ptr", "const_data_ptr", "untyped_storage", "storage")
-
-
-def _watchers() -> list[Watcher]:
-    from fgrad.calls.watcher import running  # which imports this module
-
-    return running.watchers
-
-
-def _watched(func: Func, *args: Any, **kwargs: Any) -> Any:
-    """Make a changed call, in sight of the watcher that handles the original."""
-    with next(watcher for watcher in reversed(_watchers()) if not devices.is_active(watcher)):
-        return func(*args, **kwargs)
 
 
 def _recurrent(kernel: Func, *args: Any) -> Any:
@@ -44,7 +28,7 @@ def _recurrent(kernel: Func, *args: Any) -> Any:
     if is_served:
         return NotImplemented
     place = 5 if call.batch_sizes is None else 6
-    return _watched(kernel, *args[:place], 0.0, True, *args[place + 2 :])
+    return kernel(*args[:place], 0.0, True, *args[place + 2 :])
 
 
 def _flatten_weights(weights: list[Tensor], *args: Any, **kwargs: Any) -> Any:
@@ -58,14 +42,14 @@ def _address(read: Func, tensor: Tensor) -> Any:
     if not (_torch.is_wrapped(tensor) and _torch.is_readable(tensor)):
         return NotImplemented
     with _torch.Suspension(1):
-        return _watched(read, _torch.raw(tensor))
+        return read(_torch.raw(tensor))
 
 
 def _counts_on_cpu(func: Func, *args: Any, **kwargs: Any) -> Any:
     """The second argument must lie on the CPU, but a pass moves all of a batch to the parameters' device."""
     if len(args) < 2 or not isinstance(args[1], Tensor) or args[1].device.type == "cpu":
         return NotImplemented
-    return _watched(func, args[0], args[1].cpu(), *args[2:], **kwargs)
+    return func(args[0], args[1].cpu(), *args[2:], **kwargs)
 
 
 STAND_INS[_torch.flatten_rnn_weights] = _flatten_weights
@@ -75,5 +59,3 @@ for _stand_in, _funcs in (
     (_counts_on_cpu, [_torch.pack_padded, *spellings("tensor_split")]),
 ):
     STAND_INS.update({func: functools.partial(_stand_in, func) for func in _funcs})
-
-devices.refuse_fused_draws(lambda: bool(_watchers()))

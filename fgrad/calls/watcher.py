@@ -17,7 +17,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from fgrad import _torch
-from fgrad._torch import higher_order
+from fgrad._torch import devices, higher_order
 from fgrad.calls import attention, layouts, normalization
 from fgrad.calls.draws import DRAWS, Keys, MissingKeyError
 from fgrad.calls.fused import FUSED
@@ -89,6 +89,7 @@ class _Running(threading.local):
 
 
 running = _Running()
+devices.refuse_fused_draws(lambda: bool(running.watchers))
 # Filled by the modules that handle what no mode can see.
 interceptions: list[contextlib.AbstractContextManager[None]] = []
 
@@ -199,8 +200,11 @@ class Watcher(TorchFunctionMode):
         return self.handle(func, args, kwargs or {})
 
     def handle(self, func: Func, args: Args, kwargs: Kwargs) -> Any:
-        if func in STAND_INS and (result := STAND_INS[func](*args, **kwargs)) is not NotImplemented:
-            return result
+        if func in STAND_INS:
+            with self:
+                result = STAND_INS[func](*args, **kwargs)
+            if result is not NotImplemented:
+                return result
         if self.keys is not None and func in DRAWS:
             result = self.draw(func, args, kwargs)
             if result is not NotImplemented:

@@ -82,6 +82,7 @@ class Apply(Shown):
         self._converted = converted
         self._options = options
         self._loader = loader
+        self._sources_of_draws = converted.sources_of_draws  # for a search that does not enter the model
 
     def __copy__(self) -> Apply:
         return self.using()

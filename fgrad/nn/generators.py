@@ -9,7 +9,7 @@ import pickle
 import random
 import sys
 import types
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,6 +17,7 @@ import torch
 from torch import Tensor
 
 from fgrad import _torch
+from fgrad.transforms.closures import is_library
 
 # In a plan: forward draws from the model's generators. Each call has new copies, so it must seed them.
 SEEDED = "seed the model's generators"
@@ -89,6 +90,14 @@ class OwnGenerators:
                         "apply.using(key=fgrad.random.key(0)), or turn the draws off."
                     )
         return False
+
+
+def sources_of_draws(reached: Sequence[Any], copied: Collection[int]) -> list[Any]:
+    """The generators that a model shares with others, and the modules' classes, whose code may name more."""
+    classes = {type(item) for item in reached if issubclass(type(item), torch.nn.Module)}
+    shared = [item for item in reached if id(item) not in copied and is_generator(item)]
+    shared = [item for item in shared if not isinstance(item, random.SystemRandom)]  # it has no state
+    return [*shared, *(cls for cls in classes if not is_library(cls.__module__))]
 
 
 def may_seed(reached: Iterable[Any]) -> bool:

@@ -18,7 +18,7 @@ from fgrad.calls.operands import Args, Kwargs, requires_grad
 from fgrad.calls.watcher import Copy, Outcome, Plan, Restart, copies, running, until_done
 from fgrad.nn.adjustments import adjustments
 from fgrad.nn.blueprint import Blueprint
-from fgrad.nn.generators import SEEDED, GlobalSeeds, OwnGenerators, may_seed
+from fgrad.nn.generators import SEEDED, GlobalSeeds, OwnGenerators, may_seed, sources_of_draws
 from fgrad.nn.inventory import Entry, Inventory, State
 from fgrad.nn.looks import Look, add_attributes, attributes_of
 from fgrad.nn.loose import Constant, Part, View, constants_of
@@ -76,6 +76,7 @@ class Converted:
         with contextlib.suppress(ReferenceError):  # a dead proxy
             reached += Closures([model]).objects
         strays = Strays(reached, inventory, find_view)
+        self.sources_of_draws = sources_of_draws(reached, survey.copied)
         # Then the first call in each mode runs on copies, whose versions show what it writes to.
         self._may_write_unseen = may_write_unseen(reached)
         # Else the global generators are looked at only in those first calls, which keeps the others quick.

@@ -17,9 +17,9 @@ from torch import Tensor
 from torch.utils.checkpoint import CheckpointFunction, checkpoint
 
 from fgrad import _torch, tree
-from fgrad._torch import higher_order
+from fgrad._torch import higher_order, script
 from fgrad._torch.patches import Interception
-from fgrad.calls.operands import Func, getter
+from fgrad.calls.operands import Func, getter, tensors_in
 from fgrad.calls.tangents import is_differentiated
 from fgrad.calls.watcher import SMOOTH, interceptions, running
 from fgrad.transforms.attach import Tensors, attach
@@ -216,6 +216,15 @@ def _on_compile(original: Func, /, model: Any = None, *args: Any, **kwargs: Any)
     return compiled
 
 
+def _on_script(original: Func, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    with _torch.functions_unwatched():
+        for position, name in script.written_arguments(function) if running.watchers else ():
+            for target in tensors_in([args[position] if position < len(args) else kwargs.get(name)]):
+                for watcher in reversed(running.watchers):
+                    watcher.before_write(target)
+    return original(function, *args, **kwargs)
+
+
 def _on_entropy() -> None:
     running.seedings += 1
 
@@ -227,6 +236,7 @@ interceptions.append(
         on_checkpoint=_on_checkpoint,
         on_cond=_on_cond,
         on_compile=_on_compile,
+        on_script=_on_script,
         on_entropy=_on_entropy,
     )
 )

@@ -50,7 +50,7 @@ def cover(
     The loop is the truth, so an error is the user's only if the loop raises it too. Unless `loop_is_cheap`,
     a vectorised pass over a single example is preferred to it.
     """
-    reachable = Closures([function, *batch.objects], _NEAR).objects
+    reachable = Closures([function, *batch.objects], _NEAR, into_models=False).objects
     function = lasting(function)
     plan = _remembered_plan(function)
     done: Coverage[T] = Coverage()

@@ -47,6 +47,10 @@ def norms():
             lambda x, w: F.batch_norm(x, None, None, w, training=True),
             lambda x: standardized(x, (0, *range(2, x.ndim))),
         ),
+        "native": (
+            lambda x, w: torch.native_batch_norm(x, w, None, None, None, True, 0.1, 1e-5)[0],
+            lambda x: standardized(x, (0, *range(2, x.ndim))),
+        ),
         "instance": (
             lambda x, w: F.instance_norm(x, weight=w),
             lambda x: standardized(x, tuple(range(2, x.ndim))),
@@ -55,7 +59,7 @@ def norms():
     }
 
 
-@pytest.mark.parametrize("kind", ["eval", "train", "instance", "instance, eval"])
+@pytest.mark.parametrize("kind", ["eval", "train", "native", "instance", "instance, eval"])
 @pytest.mark.parametrize("shape", SHAPES)
 @pytest.mark.parametrize("is_selected", [True, False])
 def test_gradients(kind, shape, is_selected):

@@ -203,3 +203,26 @@ def test_a_checkpoint_recomputes_an_inner_grad_as_it_first_ran(outer):
 
     x = torch.randn(2)
     torch.testing.assert_close(outer(fgrad.checkpoint(block))(x), outer(block)(x))
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+@pytest.mark.parametrize("transform", TRANSFORMS)
+def test_torchscript_writes_to_a_copy_too(transform):
+    @torch.jit.script
+    def shift(x, shared):
+        shared.view(-1)[1:].mul_(2)
+        return x.add_(1)
+
+    args = [torch.randn(3, 3), torch.randn(3, 3), torch.randn(3)]
+    before = [arg.clone() for arg in args]
+    found = transform(lambda w, x, shared: ((shift(x, shared) + shared) @ w).sin().sum())(*args)
+    factors = torch.tensor([1.0, 2.0, 2.0])
+    torch.testing.assert_close(args, before, rtol=0, atol=0)
+    expected = transform(lambda w, x, shared: ((x + 1 + shared * factors) @ w).sin().sum())(*args)
+    torch.testing.assert_close(found, expected)
+
+
+@pytest.mark.parametrize("factor", [torch.linalg.cholesky, torch.linalg.eigvalsh])
+def test_both_modes_agree_off_the_symmetric_matrices(factor):
+    a = torch.eye(3) * torch.arange(2.0, 5) + 0.3
+    torch.testing.assert_close(fgrad.jacfwd(factor)(a), fgrad.jacrev(factor)(a))

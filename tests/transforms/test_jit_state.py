@@ -269,15 +269,32 @@ def test_a_stored_float_stays_a_float_and_a_refusal_changes_nothing():
     assert (type(s.rate), s.rate, s.n) == (float, 0.5, 0)
 
 
-def test_counters_and_logs_that_are_only_written_stay_compiled(compiled):  # noqa: F811
-    calls, s, notes, shapes, losses = 0, Box(n=0), {"traces": 0, "scale": 2}, [], []
+def test_a_counter_counts_even_if_only_the_caller_reads_it():
+    calls, s, notes = 0, Box(n=0), {"steps": 0}
 
-    def f(x, rate):
+    def in_a_variable(x):
         nonlocal calls
         calls += 1
+        return x + 1
+
+    def in_an_attribute(x):
         s.n += 1
-        s.shared += 1
-        notes["traces"] += 1
+        return x + 1
+
+    def in_a_dict(x):
+        notes["steps"] += 1
+        return x + 1
+
+    for f in in_a_variable, in_an_attribute, in_a_dict:
+        with pytest.warns(fgrad.FgradWarning, match="it changes"):
+            assert [fgrad.jit(f)(torch.tensor(n)) for n in range(4)] == [1, 2, 3, 4]
+    assert (calls, s.n, notes["steps"]) == (4, 4, 4)
+
+
+def test_logs_that_are_only_written_stay_compiled(compiled):  # noqa: F811
+    notes, shapes, losses = {"scale": 2}, [], []
+
+    def f(x, rate):
         shapes.append(x.shape)
         logging.getLogger("jit").warning("tracing")
         losses.append({"loss": x.sum(), "rate": rate})
@@ -285,7 +302,7 @@ def test_counters_and_logs_that_are_only_written_stay_compiled(compiled):  # noq
 
     for n in range(4):
         assert fgrad.jit(f)(x_() * n, n / 2).tolist() == [2 * n] * 2
-    assert (calls, s.n, s.shared, notes["traces"], len(shapes), len(compiled)) == (1,) * 6
+    assert len(shapes) == len(compiled) == 1
     assert losses == [{"loss": 2 * n, "rate": n / 2} for n in range(4)]
 
 

@@ -178,7 +178,7 @@ class _Sample:
         return coupled
 
     def refuse_draws(self) -> None:
-        reachable = Closures([self._loss], 2000).objects
+        reachable = Closures([self._loss], 2000, into_models=False).objects
         for _ in range(2):  # an import moves generators too, but only once
             generators = Generators(reachable)
             value = self._of_batch(self.rows[:2])

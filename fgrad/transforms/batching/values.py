@@ -163,8 +163,8 @@ def _pack(watcher: MapWatcher, padded: Tensor, lengths: Tensor, batch_first: boo
     # torch itself packs a table of positions, and so checks the lengths.
     common = lengths.tolist()
     with watcher.level.suspended():
-        places = torch.arange(math.prod(padded.shape[:2])).view(padded.shape[:2])
-        places, batch_sizes = _torch.pack_padded(places, torch.tensor(common), False)
+        places = torch.arange(math.prod(padded.shape[:2]), device="cpu").view(padded.shape[:2])
+        places, batch_sizes = _torch.pack_padded(places, torch.tensor(common, device="cpu"), False)
     return padded.flatten(0, 1)[places.to(padded.device)], batch_sizes
 
 
@@ -173,6 +173,6 @@ def _pad(
     watcher: MapWatcher, data: Tensor, batch_sizes: Tensor, batch_first: bool, value: float, length: int
 ) -> Any:
     with watcher.level.suspended():
-        places, sizes = torch.arange(len(data)), watcher.level.peel(batch_sizes)
+        places, sizes = torch.arange(len(data), device="cpu"), watcher.level.peel(batch_sizes)
         places, lengths = _torch.pad_packed(places, sizes, batch_first, len(data), length)
     return torch.cat([data, torch.full_like(data[:1], value)])[places.to(data.device)], lengths

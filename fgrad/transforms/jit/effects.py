@@ -51,7 +51,7 @@ class Effects:
                     self._containers[id(item)] = item, saved
 
     def changes(self) -> list[Change]:
-        """All but those to counters and logs that the function never reads."""
+        """All but those to logs that the function never reads."""
         found = [*self._changed_values(), *(change for scope in self._scopes for change in scope.gains())]
         if generator := self._generators.drawn_from():
             found.append(Change(f"it draws from {generator}. Pass the values in, or a key for fgrad.random"))

@@ -188,7 +188,7 @@ class Survey:
     def _visit_in_part(self, part: _Part, item: Any) -> bool:
         """Whether less than all of it needs comparing."""
         kind = type(item)
-        if part.uses == TALLIED and (kind is int or item is None):
+        if part.uses == TALLIED and item is None:
             return True
         if kind is _Definitions:
             place = self._add(part, item, comparisons.has_size_of(item))

@@ -43,7 +43,7 @@ class Trace:
     owners: list[int | None]  # of the outputs' memory
     returned_floats: list[int]  # the outputs that stand for Python floats
     assumptions: list[str]  # the line of each
-    undo: Callable[[], None]  # takes back what it added to counters and logs
+    undo: Callable[[], None]  # takes back what it added to logs
 
 
 @dataclass

@@ -17,7 +17,7 @@ from typing import Any
 
 class End(enum.Enum):
     SIZE = "only its length, shape or dtype is read"
-    TALLY = "a constant is added to it, or it is appended to, and nothing is read"
+    TALLY = "it is appended to, and nothing is read"
 
 
 @dataclass(frozen=True)
@@ -38,8 +38,6 @@ _ATTRIBUTES = ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR")
 _WRITES = [f"{verb}_{what}" for verb in ("STORE", "DELETE") for what in ("GLOBAL", "DEREF", "ATTR")]
 _NOISE = ("EXTENDED_ARG", "PRECALL", "PUSH_NULL", "NOP")
 _SPELLINGS = {"LOAD_SMALL_INT": "LOAD_CONST", "LOAD_METHOD": "LOAD_ATTR"}  # of other Python releases
-_ADD = ("LOAD_CONST", "BINARY_OP")
-_ADD_TO_ENTRY = ("LOAD_CONST", "COPY", "COPY", "BINARY_SUBSCR", *_ADD, "SWAP", "SWAP", "STORE_SUBSCR")
 
 _Op = tuple[str, Any]
 
@@ -66,13 +64,10 @@ def named(code: types.CodeType) -> Named:
     variables: dict[str, Uses] = collections.defaultdict(frozenset)
     attributes: dict[str, Uses] = collections.defaultdict(frozenset)
     ops = [_plain(step) for step in dis.get_instructions(code) if step.opname not in _NOISE]
-    counted: set[int] = set()  # the stores that end a tally
     for n, (op, name) in enumerate(ops):
         if op in _VARIABLES or op in _ATTRIBUTES:
-            store = _end_of_tally(ops, n)
-            counted.add(store)
-            (variables if op in _VARIABLES else attributes)[name] |= TALLIED if store else {_use(ops, n)}
-        elif op in _WRITES and n not in counted:
+            (variables if op in _VARIABLES else attributes)[name] |= {_use(ops, n)}
+        elif op in _WRITES:
             (attributes if op.endswith("_ATTR") else variables)[name] |= WHOLE
         elif op == "IMPORT_FROM":
             attributes[name] |= WHOLE
@@ -103,24 +98,12 @@ def _follows(ops: Sequence[_Op], start: int, *names: str) -> bool:
     return tuple(op for op, _ in ops[start : start + len(names)]) == names
 
 
-def _end_of_tally(ops: Sequence[_Op], n: int) -> int:
-    """The place of the store, if the load at `n` begins `name += 1`. Otherwise 0."""
-    op, name = ops[n]
-    if op == "LOAD_ATTR":
-        is_tally = ops[n - 1][0] == "COPY" and _follows(ops, n + 1, *_ADD, "SWAP", "STORE_ATTR")
-        return n + 4 if is_tally and ops[n + 4][1] == name else 0
-    is_tally = _follows(ops, n + 1, *_ADD, op.replace("LOAD", "STORE"))
-    return n + 3 if is_tally and ops[n + 3][1] == name else 0
-
-
 def _use(ops: Sequence[_Op], load: int) -> Use:
     keys: list[Hashable] = []
     n = load + 1
     while subscript := _subscript(ops, n):
         keys.append(subscript[0])
         n += subscript[1]
-    if _follows(ops, n, *_ADD_TO_ENTRY):
-        return *keys, ops[n][1], End.TALLY
     if ops[n] == ("LOAD_ATTR", "append"):
         return *keys, End.TALLY
     if ops[n] == ("LOAD_ATTR", "get") and any(

@@ -1,0 +1,32 @@
+"""What a TorchScript function writes to. No mode sees inside one."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+_known: weakref.WeakKeyDictionary[Any, list[tuple[int, str]]] = weakref.WeakKeyDictionary()
+
+
+def written_arguments(function: Any) -> list[tuple[int, str]]:
+    """Position and name of each argument whose memory it may change."""
+    if function not in _known:
+        graph = function.inlined_graph
+        aliases, targets = graph.alias_db(), list(_targets(graph))
+        pairs = enumerate(zip(graph.inputs(), function.schema.arguments, strict=True))
+        _known[function] = [
+            (position, argument.name)
+            for position, (value, argument) in pairs
+            if any(aliases.may_contain_alias(value, target) for target in targets)
+        ]
+    return _known[function]
+
+
+def _targets(block: Any) -> Iterator[Any]:
+    for node in block.nodes():
+        if "!" in node.schema():  # marks what an operator writes
+            arguments = node.schema().partition("(")[2].replace("*, ", "").split(", ")
+            yield from (value for value, text in zip(node.inputs(), arguments, strict=False) if "!" in text)
+        for inner in node.blocks():
+            yield from _targets(inner)
