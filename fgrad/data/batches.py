@@ -48,12 +48,12 @@ class Data:
             self._versions = [(t, _torch.version(t)) for t in whole.tensors if not t.is_inference()]
         self._check_not_empty()
 
-    def __iter__(self) -> Iterator[tuple[int, tuple[Any, ...]]]:
-        """The index of each batch's first example, and the loss's arguments."""
+    def __iter__(self) -> Iterator[tuple[int, Examples]]:
+        """Each batch, after the index of its first example."""
         count = 0
         for examples in self._source:
             for chunk in chunks(examples.size, self._batch_size):
-                yield count, examples.batch(examples.subset(chunk), chunk)
+                yield count, examples.part(chunk)
                 count += len(chunk)
         if self.size not in (None, count):
             raise ValueError(
@@ -76,7 +76,7 @@ class Data:
             other._source = self._source.resized(DEFAULT_BATCH_SIZE)
         return other
 
-    def spread(self, least: int = 1) -> tuple[Any, ...]:
+    def spread(self, least: int = 1) -> Examples:
         """One batch of at least so many, spread evenly over the examples, which may be sorted.
 
         Of a stream, the first batch.
@@ -85,12 +85,12 @@ class Data:
         if not isinstance(source, OrderedLoader):
             [examples] = source
             rows = _evenly(chunks(examples.size, self._batch_size), least)
-            return examples.batch(examples.subset(rows), rows)
+            return examples.part(rows)
         if (every := source.chunks()) is not None:
             # Examples that the loader never puts together may not fit together, as with sorted lengths.
             with tolerating():
                 [examples] = source.read([_evenly(every, least)])
-                return _arguments(examples)
+                return examples
         return next(iter(self))[1]
 
     def batch_count(self) -> int:
@@ -113,25 +113,20 @@ class Data:
         source = self._source
         if isinstance(source, OrderedLoader) and (every := source.chunks()) is not None:
             return source.read([every[len(every) // 2], every[-1]])
-        return (Examples(args, self._in_axes) for _, args in self)
+        return (examples for _, examples in self)
 
-    def shard(self, rank: int, ranks: int) -> Iterator[tuple[int, tuple[Any, ...]]]:
+    def shard(self, rank: int, ranks: int) -> Iterator[tuple[int, Examples]]:
         """The batches are dealt out in turn. A rank reads the others' only if they come as a stream."""
         loader = self._source
         if ranks == 1 or not isinstance(loader, OrderedLoader) or (every := loader.chunks()) is None:
             yield from itertools.islice(self, rank, None, ranks)
         elif own := every[rank::ranks]:
             for chunk, examples in zip(own, loader.read(own), strict=True):
-                yield chunk.start, _arguments(examples)
+                yield chunk.start, examples
 
     def _check_not_empty(self) -> None:
         if self.size == 0:
             raise ValueError(f"{self._role} is empty. Pass at least one example.")
-
-
-def _arguments(examples: Examples) -> tuple[Any, ...]:
-    whole = range(examples.size)
-    return examples.batch(examples.subset(whole), whole)
 
 
 def _evenly(batches: list[range], least: int) -> list[int]:

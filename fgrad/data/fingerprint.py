@@ -80,7 +80,7 @@ def of_batches(batches: Iterable[Examples]) -> str:
 
 
 def of_data(training: Training) -> str:
-    return of_batches(Examples(args, training.in_axes) for _, args in training.data.for_digest())
+    return of_batches(examples for _, examples in training.data.for_digest())
 
 
 def of_loss(training: Training) -> Tensor:

@@ -79,7 +79,6 @@ def joint(method: Callable[Concatenate[S, P], T]) -> Callable[Concatenate[S, P],
 
 class Batch(NamedTuple):
     start: int
-    args: tuple[Any, ...]
     examples: Examples
     whole: Batch | None = None  # that it was cut from
 
@@ -185,7 +184,7 @@ class Training:
             if type(self.objective) is not Objective:
                 args = examples.batch([tensor.clone() for tensor in examples.subset(rows)], rows)
                 return loss(self.params.like_marked(leaves), *args)
-            few = self.part(Batch(0, (), examples), rows).examples  # the loss may take one example only
+            few = self.part(Batch(0, examples), rows).examples  # the loss may take one example only
             losses: Tensor = per_example_values(loss, self.params, leaves, few)
             return losses.mean()
 
@@ -264,8 +263,8 @@ class Training:
         """This rank's share of the training data, or all of `data`."""
         share = self.data.shard(self.group.rank, self.group.size) if data is None else iter(data)
         with Progress(title, (data or self.data).size, self.shows_progress) as progress:
-            for start, args in share:
-                batch = self._batch(start, args)
+            for start, examples in share:
+                batch = self._batch(start, examples)
                 yield batch
                 progress.reach(start + batch.examples.size)
 
@@ -277,7 +276,7 @@ class Training:
         return self._batch(0, self.data.spread())
 
     def part(self, batch: Batch, rows: range) -> Batch:
-        part = self._batch(batch.start + rows.start, batch.examples.batch(batch.examples.subset(rows), rows))
+        part = self._batch(batch.start + rows.start, batch.examples.part(rows))
         return part._replace(whole=batch.whole or batch)
 
     def gradients(self, title: str = "training data") -> Iterator[Gradients]:
@@ -324,8 +323,7 @@ class Training:
     def of_surrogate(self, surrogate: Loss, batch: Batch, keeps_factors: bool = False) -> Gradients:
         """Of `surrogate(params, indices, *batch)`, which need not reach every leaf."""
         indices = torch.arange(batch.start, batch.start + batch.examples.size, device=self.space.device)
-        each = self.in_axes if isinstance(self.in_axes, (tuple, list)) else [self.in_axes] * len(batch.args)
-        examples = Examples((indices, *batch.args), (0, *each))
+        examples = batch.examples.led_by(indices)
         return self._differentiate(
             surrogate, batch.start, examples, self._notices.for_another_loss(), keeps_factors
         )
@@ -385,9 +383,8 @@ class Training:
                     "same loss and frozen state: after DistributedDataParallel, buffers can differ."
                 )
 
-    def _batch(self, start: int, args: tuple[Any, ...]) -> Batch:
-        moved = tree.to(args, device=self.space.device) if self._has_one_device else args
-        return Batch(start, moved, Examples(moved, self.in_axes))
+    def _batch(self, start: int, examples: Examples) -> Batch:
+        return Batch(start, examples.to(self.space.device) if self._has_one_device else examples)
 
     def _differentiate(
         self,
@@ -442,7 +439,7 @@ def _as_one_example(number: int, batch: Batch) -> Batch:
         _Arguments(batch.examples),
         torch.zeros(1),
     )  # the batch may have no tensor to give it a size
-    return Batch(number, args, Examples(args, 0))
+    return Batch(number, Examples(args, 0))
 
 
 def _on_whole_batch(

@@ -7,6 +7,7 @@ from collections.abc import Hashable, Iterator, Sequence
 from typing import Any, NoReturn, TypeVar
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from fgrad import tree
@@ -89,6 +90,7 @@ def settled(result: T) -> T:
 
 class Examples(Batch):
     def __init__(self, args: tuple[Any, ...], in_axes: Axes, *, may_be_empty: bool = False) -> None:
+        self._in_axes = in_axes
         marked = tuple(
             arg
             if isinstance(arg, Tensor)
@@ -137,6 +139,26 @@ class Examples(Batch):
         twin = copy.copy(self)
         twin.tensors = [tensor.clone() for tensor in self.tensors]
         return twin
+
+    def whole(self) -> tuple[Any, ...]:
+        """The loss's arguments for all the examples."""
+        return self.batch(self.subset(range(self.size)), range(self.size))
+
+    def part(self, indices: Indices) -> Examples:
+        if indices == range(self.size):
+            return self
+        return Examples(self.batch(self.subset(indices), indices), self._in_axes)
+
+    def to(self, device: torch.device) -> Examples:
+        twin = copy.copy(self)
+        twin.tensors = [tensor.to(device) for tensor in self.tensors]
+        return twin
+
+    def led_by(self, values: Tensor) -> Examples:
+        """With a further argument in front, which has a row for each example."""
+        args = self.whole()
+        each = self._in_axes if isinstance(self._in_axes, (tuple, list)) else [self._in_axes] * len(args)
+        return Examples((values, *args), (0, *each))
 
     def subset(self, indices: Indices) -> list[Tensor]:
         """The tensors of an ordinary batch of these examples."""

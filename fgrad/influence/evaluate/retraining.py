@@ -271,7 +271,7 @@ class Trainer:
 
         each = vmap(vmap(one, in_axes=(None, 0)), in_axes=(0, None))
         with torch.no_grad():
-            batches = (tree.to(_only_tensors(batch, "queries"), device=self._device) for _, batch in queries)
+            batches = (_only_tensors(batch.to(self._device).whole(), "queries") for _, batch in queries)
             return torch.cat([each(params, batch) for batch in batches], 1)
 
 
@@ -299,7 +299,7 @@ def _in_memory(data: Any) -> tuple[Any, ...]:
         raise ValueError(
             "data yields ready-made batches, which cannot be shuffled. Pass its examples instead."
         )
-    return _only_tensors(whole, "data")
+    return _only_tensors(whole.whole(), "data")
 
 
 def _only_tensors(batch: tuple[Any, ...], role: str) -> tuple[Any, ...]:
