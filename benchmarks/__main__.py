@@ -11,7 +11,7 @@ from benchmarks.options import Options
 from benchmarks.timing import machine
 from benchmarks.workloads import MODELS
 
-SECTIONS = ("reductions", "jit", "dense", "variance", "subsets", "memory", "growth", "transforms")
+SECTIONS = ("reductions", "jit", "dense", "variance", "subsets", "memory", "growth", "losses", "transforms")
 
 
 def parse() -> tuple[list[str], Options]:

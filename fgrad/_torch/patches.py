@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import collections
 import functools
 import random
 import threading
@@ -16,9 +15,7 @@ _Func = Callable[..., Any]
 
 _warn_of_vmap_fallback: Any = vars(torch._C._functorch)["_set_vmap_fallback_warning_enabled"]
 
-_lock = threading.RLock()
-_users: collections.Counter[tuple[object, str]] = collections.Counter()
-_originals: dict[tuple[object, str], Any] = {}
+_lock = threading.Lock()
 
 
 class Patches:
@@ -28,23 +25,30 @@ class Patches:
     """
 
     def __init__(self, *rows: tuple[object, str, _Func]) -> None:
-        self._rows = rows
+        self._rows, self._users = rows, 0
+        self._originals: list[Any] = []
+        self._replacements: list[Any] = []
 
     def __enter__(self) -> None:
         with _lock:
-            for owner, name, replacement in self._rows:
-                _users[owner, name] += 1
-                if _users[owner, name] == 1:
-                    original = _originals[owner, name] = vars(owner)[name]
-                    setattr(owner, name, replacement(original))
+            self._users += 1
+            if self._users == 1:
+                self._put(is_on=True)
 
     def __exit__(self, *error: object) -> None:
         with _lock:
-            for owner, name, _ in self._rows:
-                _users[owner, name] -= 1
-                if not _users[owner, name]:
-                    setattr(owner, name, _originals.pop((owner, name)))
-                    del _users[owner, name]
+            self._users -= 1
+            if not self._users:
+                self._put(is_on=False)
+
+    def _put(self, is_on: bool) -> None:
+        if is_on and (found := [vars(owner)[name] for owner, name, _ in self._rows]) != self._originals:
+            self._originals = found  # another library may have patched one since the last time
+            self._replacements = [row[2](original) for row, original in zip(self._rows, found, strict=True)]
+        for (owner, name, _), value in zip(
+            self._rows, self._replacements if is_on else self._originals, strict=True
+        ):
+            setattr(owner, name, value)
 
 
 class Interception(Patches):
@@ -96,13 +100,7 @@ class Interception(Patches):
             (random.Random, "seed", seed),
         )
 
-    def __enter__(self) -> None:
-        with _lock:
-            super().__enter__()
-            # torch's own loop over one operation is right, and no user can act on its warning.
-            _warn_of_vmap_fallback(False)
-
-    def __exit__(self, *error: object) -> None:
-        with _lock:
-            super().__exit__(*error)
-            _warn_of_vmap_fallback((torch, "cond") not in _users)
+    def _put(self, is_on: bool) -> None:
+        super()._put(is_on)
+        # torch's own loop over one operation is right, and no user can act on its warning.
+        _warn_of_vmap_fallback(not is_on)

@@ -83,7 +83,7 @@ class _Running(threading.local):
         # While examples run alone: the layers that would otherwise use the statistics of a batch.
         self.example_notes: list[dict[str, None]] = []
         self.is_in_reverse = False
-        self.is_in_function = False  # an `autograd.Function` that fgrad has left to torch
+        self.function: Any = None  # an `autograd.Function` that fgrad has left to torch
         self.outermost = contextlib.ExitStack()  # lasts as long as the first watcher
         self.seedings = 0  # how often watched code has asked the system for entropy
 
@@ -188,7 +188,7 @@ class Watcher(TorchFunctionMode):
         if func in METADATA:
             return func(*args, **kwargs) if kwargs else func(*args)
         if isinstance(func, higher_order.Operator):
-            if func is _torch.custom_function_call and not running.is_in_function:
+            if func is _torch.custom_function_call and running.function is None:
                 with self:  # its `apply` was bound before fgrad could route it
                     return args[0].apply(*args[1:])
             if plain := higher_order.spelled_out(func):

@@ -138,7 +138,8 @@ class Training:
     def find_objective(self) -> None:
         """All ranks call this together."""
         spread = self._batch(0, self.data.spread(_LEAST_SAMPLE)).examples
-        batches = itertools.chain([spread], (self._batch(*batch).examples for batch in self.data))
+        few = spread.part(list(range(0, spread.size, max(spread.size // (4 * _LEAST_SAMPLE), 1))))
+        batches = itertools.chain([few], (self._batch(*batch).examples for batch in self.data))
         structure = find_structure(
             self.loss,
             self.params,

@@ -17,6 +17,7 @@ from fgrad.io.errors import PathLike
 from fgrad.io.foreign import read_checkpoint
 from fgrad.nn.inventory import Inventory, State
 from fgrad.nn.running import Converted
+from fgrad.transforms.generators import Closed
 from fgrad.tree.core import describe
 from fgrad.tree.display import quoted, suggest
 
@@ -26,7 +27,7 @@ _WRAPPER_KEYS = ("state_dict", "model", "model_state_dict", "module")
 _WRAPPER_SEGMENTS = {*_torch.WRAPPER_SEGMENTS.values(), _torch.CHECKPOINT_SEGMENT}
 
 
-class Loader:
+class Loader(Closed):
     """Remembers, from the conversion, what a checkpoint does not say."""
 
     def __init__(self, model: nn.Module, converted: Converted, trainable: set[str], copy: bool) -> None:

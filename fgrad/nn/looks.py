@@ -7,7 +7,6 @@ nor wrapped: the questions about them are answered instead.
 from __future__ import annotations
 
 import sys
-import threading
 import traceback
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -17,6 +16,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from fgrad import _torch
+from fgrad._torch.patches import Patches
 from fgrad.calls.operands import Func
 from fgrad.calls.watcher import running
 
@@ -68,37 +68,20 @@ def is_inside_function() -> bool:
     return False
 
 
-class _ParameterChecks:
-    """While any thread is inside, `isinstance(tensor, nn.Parameter)` also asks that thread's watchers."""
+def _asks_the_watchers(original: Func) -> Func:
+    def check(cls: type, instance: object) -> bool:
+        if original(cls, instance):
+            return True
+        if not (running.watchers and isinstance(instance, Tensor)):
+            return False
+        asker = _module_of(sys._getframe(1))
+        if asker.startswith(("torch.", "fgrad.")) and not asker.startswith("torch.nn."):
+            return False  # a tracer would take it for a parameter of its graph
+        looks = (getattr(watcher, "looks", {}).get(id(instance)) for watcher in running.watchers)
+        return any(look and issubclass(look.cls, cls) for look in looks)
 
-    def __init__(self) -> None:
-        self._lock, self._users = threading.Lock(), 0
-        self._original = original = vars(_torch.ParameterMeta)["__instancecheck__"]
-
-        def check(cls: type, instance: object) -> bool:
-            if original(cls, instance):
-                return True
-            if not (running.watchers and isinstance(instance, Tensor)):
-                return False
-            asker = _module_of(sys._getframe(1))
-            if asker.startswith(("torch.", "fgrad.")) and not asker.startswith("torch.nn."):
-                return False  # a tracer would take it for a parameter of its graph
-            looks = (getattr(watcher, "looks", {}).get(id(instance)) for watcher in running.watchers)
-            return any(look and issubclass(look.cls, cls) for look in looks)
-
-        self._check = check
-
-    def __enter__(self) -> None:
-        with self._lock:
-            self._users += 1
-            if self._users == 1:
-                _torch.ParameterMeta.__instancecheck__ = self._check
-
-    def __exit__(self, *error: object) -> None:
-        with self._lock:
-            self._users -= 1
-            if self._users == 0:
-                _torch.ParameterMeta.__instancecheck__ = self._original
+    return check
 
 
-parameter_checks = _ParameterChecks()
+# While any thread is inside, `isinstance(tensor, nn.Parameter)` also asks that thread's watchers.
+parameter_checks = Patches((_torch.ParameterMeta, "__instancecheck__", _asks_the_watchers))

@@ -28,6 +28,7 @@ from fgrad.nn.survey import ATOMS, Survey
 from fgrad.nn.watcher import TRACKED, ModelWatcher, Originals
 from fgrad.nn.writes import Marks, may_write_unseen
 from fgrad.transforms.closures import Closures
+from fgrad.transforms.generators import Closed
 from fgrad.tree.display import quoted, suggest
 
 Method = str | Callable[..., Any]
@@ -40,7 +41,7 @@ class Options:
     method: Method | None = None
 
 
-class Converted:
+class Converted(Closed):
     """What every `apply` made from one conversion shares."""
 
     def __init__(self, model: nn.Module, inventory: Inventory, trainable: set[str], copy: bool) -> None:

@@ -92,7 +92,7 @@ class ModelWatcher(Watcher):
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
-        with _torch.compiler_off(), parameter_checks, super().watching():
+        with parameter_checks, super().watching():
             yield
 
     def call_model(self, call: ModelCall) -> Any:

@@ -32,7 +32,7 @@ def only_compares_examples(problem: Problem, first: Block) -> bool:
     """`first` holds the first examples. Unless their losses are all alike, this costs one comparison."""
     if problem.examples.size < 2 or (not first.loss.is_cpu and any(problem.loss is f for f in _varying)):
         return False
-    with _torch.untraced(), torch.no_grad():
+    with _torch.untraced() if _torch.is_tracing() else contextlib.nullcontext():
         if not _torch.is_readable(first.loss):
             return False
         if not _are_alike(first.loss):
@@ -41,16 +41,17 @@ def only_compares_examples(problem: Problem, first: Block) -> bool:
                     _varying.add(problem.loss)
             return False
         is_constant = False
-        with tolerating():  # the loss may take single examples only
+        with tolerating(), torch.no_grad():  # the loss may take single examples only
             block = first if len(first.loss) > 1 else problem.block(range(2))
             is_constant = _are_alike(block.loss) and _misses_the_batch_gradient(problem, block)
     return is_constant
 
 
 def _are_alike(losses: Tensor) -> bool:
+    """NaN, as from a mean over no pairs, tells nothing apart."""
     with _torch.functions_unwatched(), _torch.Suspension(1):
-        low, high = torch.stack(_torch.raw(losses).detach().aminmax()).tolist()
-    return not high - low > 1e-5 * (1 + abs(high))  # NaN, as from a mean over no pairs, tells nothing apart
+        first, *others = _torch.raw(losses).tolist()
+    return not any(abs(other - first) > 1e-5 * (1 + abs(first)) for other in others)
 
 
 def _misses_the_batch_gradient(problem: Problem, block: Block) -> bool:

@@ -32,8 +32,7 @@ class Squeezes:
         self.is_learning = False
 
     def run(self, loss: object, on_examples: Callable[[], T], on_a_pair: Callable[[], object]) -> T:
-        loss = lasting(loss)
-        if not self.shapes and loss in _needy:
+        if not self.shapes and _needy and any(lasting(loss) is other for other in _needy):
             self._learn(on_a_pair)
         try:
             with self.applied():
@@ -44,7 +43,7 @@ class Squeezes:
         with self.applied():
             result = on_examples()
         with contextlib.suppress(TypeError):  # no weak references
-            _needy[loss] = None
+            _needy[lasting(loss)] = None
         return result
 
     @contextlib.contextmanager

@@ -31,20 +31,14 @@ class Sealed:
 
 
 class Closures:
-    """A search from some roots through closures, named globals, containers and attributes.
+    """A search from some roots through closures, named globals, containers and attributes."""
 
-    Without `into_models` it passes over what an `apply` holds, which is most of the work for a usual loss.
-    """
-
-    def __init__(
-        self, roots: Sequence[Any], most_objects: int = _MOST_OBJECTS, *, into_models: bool = True
-    ) -> None:
+    def __init__(self, roots: Sequence[Any], most_objects: int = _MOST_OBJECTS) -> None:
         self.objects: list[Any] = [roots]
         self._links: list[tuple[int, Step, int]] = []  # (parent, step, child); a child's first link found it
         places = {id(roots): 0}
         for parent, item in enumerate(self.objects):
-            kind = type(item)
-            if issubclass(kind, Tensor) or (not into_models and kind.__module__ == "fgrad.nn.running"):
+            if issubclass(type(item), Tensor):
                 continue
             for step, child in itertools.islice(children(item), most_objects):
                 if issubclass(type(child), _ENDS):
@@ -121,17 +115,17 @@ def children(item: Any) -> Iterator[tuple[Step, Any]]:
 
 
 def steps(item: Any) -> Iterable[Step]:
+    if isinstance(item, types.FunctionType):
+        cells = [functools.partial(cell, index) for index in range(len(item.__closure__ or ()))]
+        names = () if is_library(item.__globals__.get("__name__")) else _names(item.__code__)
+        named = [functools.partial(global_of, name) for name in names if name in item.__globals__]
+        return [*cells, *named, *_DEFAULTS, *[vars] * bool(vars(item))]
     if isinstance(item, (Tensor, Sealed)):
         return ()
     if isinstance(item, (list, tuple, collections.deque)):
         return map(operator.itemgetter, range(len(item)))
     if isinstance(item, (dict, collections.UserDict, types.MappingProxyType)):
         return map(operator.itemgetter, list(itertools.islice(item, _MOST_OBJECTS)))
-    if isinstance(item, types.FunctionType):
-        cells = [functools.partial(cell, index) for index in range(len(item.__closure__ or ()))]
-        names = () if is_library(item.__globals__.get("__name__")) else _names(item.__code__)
-        named = [functools.partial(global_of, name) for name in names if name in item.__globals__]
-        return [*cells, *named, *_DEFAULTS, *[vars] * bool(vars(item))]
     if isinstance(item, _C_METHODS):
         return [operator.attrgetter("__self__")] if is_bound_in_c(item) else []
     if isinstance(item, types.MethodType):

@@ -160,8 +160,8 @@ def _on_function(original: Func, function: Any, /, *args: Any, **kwargs: Any) ->
         with contextlib.ExitStack() as stack:
             if is_smooth:
                 stack.enter_context(Observe(function).make())
-            stack.callback(setattr, running, "is_in_function", running.is_in_function)
-            running.is_in_function = True
+            stack.callback(setattr, running, "function", running.function)
+            running.function = function
             return original(*args, **kwargs)
     return _emulate(function, args, kwargs, is_smooth)
 

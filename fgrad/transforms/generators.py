@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import collections
+import ctypes
+import itertools
 import random
 import sys
 import threading
@@ -9,8 +12,19 @@ from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from fgrad.calls.watcher import running
+from fgrad.transforms.closures import children, is_library
+
+_NEAR = 2000  # objects
+_ENDS = frozenset([type(None), bool, int, float, str, Tensor, torch.nn.Parameter])
+_CONTAINERS = frozenset([dict, collections.OrderedDict, list, tuple, set])
+
+
+class Closed:
+    """The search for generators passes over it, since whatever holds it also lists those that it leads to."""
 
 
 class Generators:
@@ -26,7 +40,7 @@ class Generators:
         """The name of one whose state has moved. Another thread, or an import, can move it too."""
         before = {id(generator): state for generator, state in self._states}
         for generator, state in self._current():
-            if not _are_equal(state, before.get(id(generator))):
+            if state is not before.get(id(generator)) and not _are_equal(state, before.get(id(generator))):
                 return _name(generator)
         return "a generator that it seeds from the system" if running.seedings != self._seedings else None
 
@@ -41,9 +55,51 @@ class Generators:
                 getattr(generator, "bit_generator", generator).state = state
 
     def _current(self) -> list[tuple[Any, Any]]:
-        shared = [random, *filter(None, [sys.modules.get("numpy.random")])]
+        shared = [(random, _remembered_state(random, vars(random)["getstate"].__self__))]
+        if module := sys.modules.get("numpy.random"):
+            legacy = module.get_state.__self__
+            shared.append((module, _remembered_state(module, legacy, module.get_bit_generator())))
         seeded = (item for item in self._own if not isinstance(item, random.SystemRandom))
-        return [(generator, _state(generator)) for generator in (*shared, *seeded)]
+        return shared + [(generator, _state(generator)) for generator in seeded]
+
+
+def nearby(roots: Iterable[Any]) -> list[Any]:
+    """The nearest objects that these reach. It runs before each pass, and so keeps no paths."""
+    found: list[Any] = []
+    seen: set[int] = set()
+    level = list(roots)
+    while level and len(found) < _NEAR:
+        items, level = level, []
+        for item in items:
+            kind = type(item)
+            if kind in _ENDS or (kind in _CONTAINERS and not item) or id(item) in seen:
+                continue
+            seen.add(id(item))
+            found.append(item)
+            if kind in _CONTAINERS:
+                level += itertools.islice(item.values() if isinstance(item, dict) else item, _NEAR)
+            elif kind is type:
+                level += () if is_library(item.__module__) else (*item.__bases__, *vars(item).values())
+            elif isinstance(item, torch.nn.Module):  # the most common by far
+                level += kind, vars(item)
+            elif not isinstance(item, Closed):
+                level += (child for _, child in itertools.islice(children(item), _NEAR))
+            if len(level) > 10 * _NEAR:
+                break
+    return found
+
+
+_last: dict[Any, tuple[Any, Any]] = {}
+
+
+def _remembered_state(module: Any, *holders: Any) -> Any:
+    """Asking for a state takes as long as a small pass, so it is asked again only if its memory differs."""
+    header = object.__basicsize__
+    memory = [ctypes.string_at(id(item) + header, type(item).__basicsize__ - header) for item in holders]
+    memory.append(getattr(holders[0], "gauss_next", None))  # type: ignore[arg-type]
+    if (last := _last.get(module)) is None or last[0] != memory:
+        last = _last[module] = memory, _state(module)
+    return last[1]
 
 
 def _kinds() -> tuple[type, ...]:

@@ -13,8 +13,7 @@ from typing import Any, Generic, TypeVar
 from fgrad.calls.watcher import Outcome, Plan, Restart
 from fgrad.transforms.axes import Batch, Indices
 from fgrad.transforms.batching.watcher import Promote, Split, Unsupported
-from fgrad.transforms.closures import Closures
-from fgrad.transforms.generators import Generators
+from fgrad.transforms.generators import Generators, nearby
 
 T = TypeVar("T")
 
@@ -22,8 +21,6 @@ T = TypeVar("T")
 _PASS_COST = 4
 # So many passes are always granted, so that a small batch is never sent to the loop for its cost.
 _FREE_PASSES = 16
-# Generators are looked for among so many objects that the function can reach, nearest first.
-_NEAR = 2000
 
 # Which new tensors each function writes examples into, so that only its first call restarts.
 _promotions: weakref.WeakKeyDictionary[Any, Plan] = weakref.WeakKeyDictionary()
@@ -50,7 +47,7 @@ def cover(
     The loop is the truth, so an error is the user's only if the loop raises it too. Unless `loop_is_cheap`,
     a vectorised pass over a single example is preferred to it.
     """
-    reachable = Closures([function, *batch.objects], _NEAR, into_models=False).objects
+    reachable = nearby([function, *batch.objects])
     function = lasting(function)
     plan = _remembered_plan(function)
     done: Coverage[T] = Coverage()

@@ -29,19 +29,25 @@ class Observe(Context):
         name = "setup_context" if _torch.has_setup_context(self.function) else "forward"
         owner = next(cls for cls in self.function.__mro__ if name in vars(cls))
 
-        def observed(original: Any) -> Any:
-            method = original.__get__(None, owner)
+        return _patches(owner, name)
 
-            @functools.wraps(method)
-            def with_note(ctx: Any, *args: Any, **kwargs: Any) -> Any:
-                if running.watchers and (made_by := graph.function_of(ctx)):
-                    function = made_by if issubclass(made_by, owner) else self.function
-                    _note(ctx, function, *((args, kwargs) if name == "forward" else (args[0], {})))
-                return method(ctx, *args, **kwargs)
 
-            return staticmethod(with_note)
+@functools.lru_cache(maxsize=1024)  # one for each method, since all threads must count on the same
+def _patches(owner: Any, name: str) -> Patches:
+    def observed(original: Any) -> Any:
+        method = original.__get__(None, owner)
 
-        return Patches((owner, name, observed))
+        @functools.wraps(method)
+        def with_note(ctx: Any, *args: Any, **kwargs: Any) -> Any:
+            if running.watchers and (made_by := graph.function_of(ctx)):
+                # Under a transform, torch makes the node by a Function of its own.
+                function = made_by if issubclass(made_by, owner) else running.function or owner
+                _note(ctx, function, *((args, kwargs) if name == "forward" else (args[0], {})))
+            return method(ctx, *args, **kwargs)
+
+        return staticmethod(with_note)
+
+    return Patches((owner, name, observed))
 
 
 def is_users(function: Any) -> bool:

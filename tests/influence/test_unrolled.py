@@ -306,10 +306,15 @@ def test_jit_gives_the_same_scores(problem):
     assert_close(compiled.scores(queries), plain.scores(queries))
 
 
-def test_a_summed_loss_warns(problem):
+def test_a_summed_loss_is_descended_as_a_sum(problem):
     params, data, _ = problem
-    with pytest.warns(fgrad.FgradWarning, match="not the mean of its examples"):
-        unrolled(lambda params, x, y: loss(params, x, y) * len(x), params, data, SGD, batches=BATCHES)
+
+    def summed(params, x, y):
+        return loss(params, x, y) * len(x)
+
+    run = unrolled(summed, params, data, fgrad.optim.sgd(0.1), batches=[range(5)])
+    grads = fgrad.grad(summed)(params, *(tensor[:5] for tensor in data))
+    assert_close(run.params, fgrad.tree.sub(params, fgrad.tree.scale(grads, 0.1)))
 
 
 def test_non_finite_values_name_their_place(problem):

@@ -10,6 +10,7 @@ import pytest
 import torch
 
 import fgrad
+from fgrad.transforms.generators import Generators
 
 GLOBAL = np.random.default_rng(0)
 
@@ -77,3 +78,13 @@ def test_draws_that_every_example_would_repeat_stay_vectorised():
     x = torch.zeros(4)
     torch.testing.assert_close(fgrad.vmap(seeded)(x), seeded(x))
     torch.testing.assert_close(fgrad.vmap(lambda x: x + noise())(x), x + noise())
+
+
+def test_each_single_draw_from_a_global_generator_shows():
+    """The states are known by the memory that holds them, spare normal values included."""
+    for draw in np.random.randn, np.random.rand, functools.partial(random.gauss, 0, 1), random.random:
+        for _ in range(4):
+            generators = Generators()
+            assert generators.drawn_from() is None
+            draw()
+            assert generators.drawn_from()

@@ -19,8 +19,7 @@ from fgrad.errors import tolerating
 from fgrad.per_example.examples import Examples
 from fgrad.per_example.values import per_example_values
 from fgrad.transforms.axes import Indices
-from fgrad.transforms.closures import Closures
-from fgrad.transforms.generators import Generators
+from fgrad.transforms.generators import Generators, nearby
 from fgrad.transforms.grad import MarkedCall
 from fgrad.transforms.reverse import map_tensor_leaves, split_loss
 
@@ -87,22 +86,24 @@ def find_structure(
     samples = [sample for sample in samples if sample.whole.isfinite()] or samples[:1]
     first = max(samples, key=lambda sample: sample.can_tell)
 
-    def found(rows: Indices, counts_every_mean: bool) -> Terms:
+    def found(sample: _Sample, rows: Indices, counts_every_mean: bool) -> Terms:
         terms = Terms()
         with tolerating():
             terms = find_terms(
-                loss, params, first.examples, rows, has_label, counts_every_mean=counts_every_mean
+                loss, params, sample.examples, rows, has_label, counts_every_mean=counts_every_mean
             )
         return terms
 
-    terms = found(first.rows[: max(len(first.rows) // 2, 1)], False)
+    # They will run twice over, and that must take no more memory than a batch.
+    terms = found(first, list(first.rows[:: max(len(first.rows) // 8, 2)]), False)
+    largest = max(samples, key=lambda sample: len(sample.rows))
     plain = next((kind for kind in (Mean(), Sum()) if all(sample.is_plain(kind) for sample in samples)), None)
     if not first.whole.isfinite():
         return Weighted(terms, terms.count == 1 and not terms.sums) if terms.count else Mean()
     if plain and not (terms.count or (terms.sums and terms.has_penalty)):
         return Sum() if terms.sums and all(sample.is_plain(Sum()) for sample in samples) else plain
     for is_thorough in (False, True):
-        terms = found(first.rows, True) if is_thorough else terms
+        terms = found(largest, largest.rows, True) if is_thorough else terms
         if terms.count or terms.sums:
             rests = [sample.rests(terms) for sample in samples]
             if all(rest is not None for rest in rests):
@@ -123,7 +124,9 @@ class _Sample:
         self.examples = examples
         # One example is not a batch, but it can stand beside itself.
         self.rows: Indices = range(examples.size) if examples.size > 1 else [0, 0]
+        generators = Generators(nearby([loss]))
         self.whole = self._of_batch(self.rows)
+        self._may_draw = bool(generators.drawn_from())
         self._own: Tensor | None = None
         with tolerating():  # the loss may need several examples
             self._own = self._of_each(self._value)
@@ -178,12 +181,12 @@ class _Sample:
         return coupled
 
     def refuse_draws(self) -> None:
-        reachable = Closures([self._loss], 2000, into_models=False).objects
-        for _ in range(2):  # an import moves generators too, but only once
-            generators = Generators(reachable)
-            value = self._of_batch(self.rows[:2])
-            if not (name := generators.drawn_from()):
-                return
+        if not self._may_draw:
+            return
+        generators = Generators(nearby([self._loss]))  # an import moves them too, but only once
+        value = self._of_batch(self.rows[:2])
+        if not (name := generators.drawn_from()):
+            return
         if not torch.allclose(
             value, self._of_batch(self.rows[:2]), equal_nan=True
         ):  # else it is another thread
