@@ -55,7 +55,7 @@ def contrastive(layers: int, options: Options) -> list[Cell]:
     from transformers import AutoModel
 
     torch.manual_seed(0)
-    size, length, batches = options.scaled(64), 32, 2
+    size, length, batches = options.scaled(64), 32, 4
     model = AutoModel.from_pretrained(ENCODER).eval().requires_grad_(False)
     model.encoder.layer[-layers:].requires_grad_(True)
     apply, params, frozen = fgrad.nn.make_functional(model)

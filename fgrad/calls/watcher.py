@@ -30,6 +30,8 @@ from fgrad.calls.operands import (
     Func,
     Kwargs,
     ModelCall,
+    operands,
+    requires_grad,
     written,
 )
 from fgrad.calls.stand_ins import STAND_INS
@@ -214,7 +216,11 @@ class Watcher(TorchFunctionMode):
             if layouts.may_be_misread(args, kwargs):
                 with self:
                     return layouts.on_fewer_axes(func, *args, **kwargs)
-        if func in FUSED and not normalization.uses_running_statistics(kwargs):
+        if (
+            func in FUSED
+            and not normalization.uses_running_statistics(kwargs)
+            and self._may_differ(args, kwargs)
+        ):
             if SMOOTH in self.plan:
                 with self:
                     return FUSED[func](*args, **kwargs)
@@ -227,6 +233,12 @@ class Watcher(TorchFunctionMode):
                 self.backward_code += args[1:]
             self.before_autograd_change(func, args)
         return self.call(func, args, kwargs)
+
+    def _may_differ(self, args: Args, kwargs: Kwargs) -> bool:
+        """Whether a fused kernel's faults could show. The frozen layers before a selection keep theirs."""
+        if SMOOTH not in self.plan or _torch.forward_mode_is_active():
+            return True
+        return any(map(requires_grad, operands(args, kwargs)))
 
     @relays
     def call(self, func: Func, args: Args, kwargs: Kwargs) -> Any:

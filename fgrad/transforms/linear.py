@@ -165,10 +165,13 @@ def transpose(
 
 
 def linearized(function: Flat, marked: Sequence[Tensor], others: Sequence[Tensor]) -> tuple[Tree, Tree, Pull]:
-    """The pullback is linear, so its own pullback pushes tangents forward."""
     output, aux, pull = pull_back(function, marked, others)
-    point = _off_zero(floating_leaves(output))
-    return output, aux, pull_back(lambda cotangents: (pull(cotangents), None), point, [])[2]
+    return output, aux, transposed(pull, floating_leaves(output))
+
+
+def transposed(pull: Pull, outputs: Sequence[Tensor]) -> Pull:
+    """A pullback is linear, so its own pullback pushes tangents forward."""
+    return pull_back(lambda cotangents: (pull(cotangents), None), _off_zero(outputs), [])[2]
 
 
 def _off_zero(like: Sequence[Tensor]) -> list[Tensor]:

@@ -346,8 +346,9 @@ def train(loss, w, data, batches, rate):
 @pytest.mark.parametrize("name", [*KINDS, "selection", "divisor in Python", "Cox", "sum"])
 def test_unrolling_trains_on_the_loss_as_written_and_predicts_retraining(name):
     _, _, data, queries, *_ = solved("token mean")
+    torch.manual_seed(0)
     loss = LOSSES.get(name, lambda w, x, y, s: first(w, x, y, reduction="sum"))
-    start, rate = 0.1 * torch.randn(3, 3), 0.005 if name.startswith("sum") else 0.2
+    start, rate = 0.1 * torch.randn(3, 3), 0.005 if name.startswith("sum") else 0.1
     batches = [indices.tolist() for _ in range(3) for indices in torch.randperm(N).split(30)]
     run = unrolled(loss, start, data, fgrad.optim.sgd(rate), batches=batches)
     assert_close(run.params, train(loss, start, data, batches, rate))

@@ -6,13 +6,13 @@ A model that treats its rows independently runs once, and only the rest of the l
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from fgrad import tree
 from fgrad.calls.operands import ModelCall
 from fgrad.calls.watcher import Wrapper
 from fgrad.per_example.examples import Examples
@@ -21,14 +21,14 @@ from fgrad.per_example.terms import wide
 from fgrad.transforms.axes import Batch, Indices
 from fgrad.transforms.grad import MarkedCall
 from fgrad.transforms.layout import Layout
-from fgrad.transforms.linear import Pull, pull_back, push_forward
+from fgrad.transforms.linear import Pull, pull_back, transposed
 from fgrad.transforms.reverse import differentiate, has_gradient, split_loss, tensor_leaves
 from fgrad.transforms.vmap import map_over
 
 Loss = Callable[..., Tensor]
 
-# Each takes about the memory of the batch's activations.
-_QUERIES_AT_ONCE = 8
+_SMALL = 2**17  # entries of the models' outputs, for all the vectors that go through them together
+_MOST_ENTRIES = 2**25  # of the changes that are held at once
 
 
 class _Models(Wrapper):
@@ -71,31 +71,33 @@ class Removal:
 
     def dot(self, stacks: Sequence[Tensor], rows: range) -> Tensor:
         """(Q, *shape) for each leaf -> (B, Q): the products with `∇L(batch) - ∇L(batch without i)`."""
-        along = [wide(stack).flatten(1) if stack.ndim > 1 else wide(stack)[:, None] for stack in stacks]
-        along += [wide(tangent).reshape(len(stacks[0]), -1) for tangent in self._tangents(stacks)]
-        zeros = along[0].new_zeros(len(along[0]))
-
-        def products(changes: list[Tensor | None]) -> Tensor:
-            pairs = zip(along, changes, strict=True)
-            return add_up(
-                [zeros, *((v @ g.flatten().conj().to(v)).to(zeros) for v, g in pairs if g is not None)]
-            )
-
-        return torch.stack(list(map(products, self._changes(rows))))
+        count = len(stacks[0])
+        found: list[Tensor] = []
+        along = [wide(stack).reshape(count, -1) for stack in (*stacks, *self._tangents(stacks))]
+        for changes in self._changes(rows):
+            pairs = [(v, g.reshape(len(g), -1)) for v, g in zip(along, changes, strict=True) if g is not None]
+            zeros = along[0].new_zeros(min(self._at_once, len(rows) - len(found) * self._at_once), count)
+            found.append(add_up([zeros, *((g.conj().to(v) @ v.T).to(zeros) for v, g in pairs)]))
+        return torch.cat(found)
 
     def dense(self, rows: range) -> list[Tensor]:
         """(B, *shape) for each leaf: those differences themselves."""
         marked, pull = self._params.marked, self._pull
         stacks = [wide(tensor.new_zeros(())).new_zeros(len(rows), *tensor.shape) for tensor in marked]
-        for row, changes in enumerate(self._changes(rows)):
+        for start, changes in zip(itertools.count(0, self._at_once), self._changes(rows)):
             direct, at_outputs = changes[: len(marked)], changes[len(marked) :]
+            size = min(self._at_once, len(rows) - start)
             parts: list[Sequence[Tensor | None]] = [direct]
             if any(change is not None for change in at_outputs):
                 pairs = zip(at_outputs, self._floats, strict=True)
-                parts.append(pull([torch.zeros_like(z) if g is None else g.to(z) for g, z in pairs]))
+                parts.append(
+                    self._each(
+                        pull, [z.new_zeros(size, *z.shape) if g is None else g.to(z) for g, z in pairs]
+                    )
+                )
             for part in parts:
                 for stack, g in zip(stacks, part, strict=True):
-                    stack[row] += 0 if g is None else g
+                    stack[start : start + size] += 0 if g is None else g
         return stacks
 
     def gradient(self, indices: Indices) -> list[Tensor]:
@@ -156,23 +158,29 @@ class Removal:
 
     def _tangents(self, stacks: Sequence[Tensor]) -> list[Tensor]:
         """Of `_floats`, with a leading axis Q."""
-        if not self._reused:
+        pull = self._pull
+        if not self._floats:
             return []
-        data = self._examples.subset(range(self.size))
+        given = [stack.to(tensor) for stack, tensor in zip(stacks, self._params.marked, strict=True)]
+        return self._each(transposed(pull, self._floats), given)
 
-        def push(*tangents: Tensor) -> Any:
-            return push_forward(self._run_models, self._params.marked, data, tangents)
-
-        given = tuple(stack.to(tensor) for stack, tensor in zip(stacks, self._params.marked, strict=True))
-        outputs, inputs, tangents = map_over(push, Batch(given, 0), _QUERIES_AT_ONCE)[0]
-        self._outputs, self._inputs = tree.map(lambda stack: stack[0], (outputs, inputs))
-        self._outputs = dict(sorted(self._outputs.items()))
-        return list(tangents)
+    def _each(self, linear: Pull, stacks: list[Tensor]) -> list[Tensor]:
+        """Several vectors go through a small model together. In a large one, that would leave the cache."""
+        together = _SMALL // sum(tensor.numel() for tensor in self._floats)
+        if together < 2 or len(stacks[0]) == 1:
+            return list(map(torch.stack, zip(*map(linear, zip(*stacks, strict=True)), strict=True)))
+        return list(map_over(lambda *vectors: linear(vectors), Batch(tuple(stacks), 0), together)[0])
 
     # The rest of the loss, for each example
 
+    @property
+    def _at_once(self) -> int:
+        return max(
+            _MOST_ENTRIES // sum(tensor.numel() for tensor in (*self._params.marked, *self._floats)), 1
+        )
+
     def _changes(self, rows: range) -> Iterator[list[Tensor | None]]:
-        """What each removal takes from the gradients by the leaves, and then by `_floats`."""
+        """What each removal takes from the gradients by the leaves, and then by `_floats`, in stacks."""
 
         def gradients(indices: Indices) -> list[Tensor | None]:
             def answer(number: int, call: ModelCall, floats: list[Tensor]) -> Any:
@@ -182,10 +190,19 @@ class Removal:
             return self._gradients(indices, answer, self._floats)
 
         whole = gradients(range(self.size))
-        for row in rows:
-            others = [index for index in range(self.size) if index != row]
-            rest = gradients(others) if others else [None] * len(whole)
-            yield [a if b is None else -b if a is None else a - b for a, b in zip(whole, rest, strict=True)]
+        stacks: list[Tensor | None] = [None] * len(whole)  # used again for each few
+        for start in range(0, len(rows), self._at_once):
+            few = rows[start : start + self._at_once]
+            for place, row in enumerate(few):
+                others = [index for index in range(self.size) if index != row]
+                for n, rest in enumerate(gradients(others) if others else [None] * len(whole)):
+                    given = [wide(g) for g in (whole[n], rest) if g is not None]
+                    if stacks[n] is None and given:
+                        stacks[n] = given[0].new_zeros(min(self._at_once, len(rows)), *given[0].shape)
+                    if (stack := stacks[n]) is not None:
+                        first, second = (stack.new_zeros(()) if g is None else g for g in (whole[n], rest))
+                        torch.sub(first.expand_as(stack[place]), second, out=stack[place])
+            yield [stack if stack is None else stack[: len(few)] for stack in stacks]
 
     def _gradients(
         self, indices: Indices, answer: Callable[[int, ModelCall, list[Tensor]], Any], floats: list[Tensor]
@@ -227,7 +244,7 @@ class Removal:
             ]
             if all(match is not False for match in matches) and any(matches):
                 return self._kept[number].output.filled(
-                    [tensor[rows.to(tensor.device)] for tensor in outputs]
+                    [tensor.index_select(0, rows.to(tensor.device)) for tensor in outputs]
                 )
         return NotImplemented
 
