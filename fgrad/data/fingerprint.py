@@ -24,7 +24,7 @@ def _bytes(tensor: Tensor) -> Any:
     values = tensor.detach().to_dense().resolve_conj().resolve_neg().cpu()
     flat = values.new_empty(values.numel())  # a view as bytes needs a stride of 1, even for one value
     flat.view(values.shape).copy_(values)
-    return flat.view(torch.uint8).reshape(len(values), flat.nbytes // len(values)).numpy()
+    return flat.view(torch.uint8).reshape(len(values), flat.nbytes // max(len(values), 1)).numpy()
 
 
 def _new() -> hashlib.blake2b:
@@ -83,27 +83,27 @@ def of_data(training: Training) -> str:
     return of_batches(examples for _, examples in training.data.for_digest())
 
 
-def of_loss(training: Training) -> Tensor:
-    """A function cannot be hashed, so it is known by the first examples' gradients: `(2, n)`.
-
-    They are multiplied with a random direction, and with the parameters, along which weight decay shows.
-    """
+def directions(training: Training) -> Tensor:
+    """`(2, P)`: a random one, and that of the parameters, along which weight decay shows."""
     space = training.space
-    weights = space.extract([tensor[None] for tensor in training.params.marked])
-    directions = torch.cat([space.noise(1), weights])
-    directions = directions / directions.norm(dim=1, keepdim=True).clamp(min=1e-30)
+    found = torch.cat([space.noise(1), space.extract([tensor[None] for tensor in training.params.marked])])
+    return found / found.norm(dim=1, keepdim=True).clamp(min=1e-30)  # type: ignore[no-any-return]
+
+
+def of_loss(training: Training) -> Tensor:
+    """The products of the first examples' gradients with `directions`: `(2, n)`."""
+    along = directions(training)
     products = []
     for batch in training.batches("", training.data):
         count = min(batch.examples.size, _WITNESSES - batch.start)
-        products.append(training.alone(training.part(batch, range(count))).dot(directions).real)
+        products.append(training.alone(training.part(batch, range(count))).dot(along).real)
         if batch.start + count == _WITNESSES:
             break
     return torch.cat(products).T.cpu().double()
 
 
-def is_same_loss(training: Training, stored: Tensor, now: Tensor) -> bool:
+def is_same_loss(stored: Tensor, now: Tensor, tolerance: float) -> bool:
     """Up to rounding. Products with the parameters can be all rounding, so the random ones set a floor."""
-    tolerance = 0.1 if training.is_low_precision else 1e-6 if training.space.dtype == torch.float64 else 1e-3
     sizes = stored.norm(dim=1).clamp(min=float(stored[0].norm()))
     return stored.shape == now.shape and bool(((stored - now).norm(dim=1) <= tolerance * sizes).all())
 

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from fgrad import _torch, tree
-from fgrad.data import fingerprint
+from fgrad.data import fingerprint, identity, rounding
 from fgrad.data.batches import Data
 from fgrad.data.gradients import Gradients
 from fgrad.data.group import Group
@@ -25,6 +25,7 @@ from fgrad.data.objective.slope import check_slope
 from fgrad.data.objective.structure import Coupled, Weighted, find_structure
 from fgrad.data.progress import Progress
 from fgrad.data.space import Space
+from fgrad.data.watch import DataWatch, LossWatch, one_call
 from fgrad.errors import warn
 from fgrad.per_example.blocks import Notices
 from fgrad.per_example.coupling import only_compares_examples
@@ -34,6 +35,7 @@ from fgrad.per_example.values import per_example_values
 from fgrad.transforms.axes import Axes, check_count
 from fgrad.transforms.grad import MarkedCall, check_callable
 from fgrad.transforms.reverse import autocast_settings, split_loss, without_autocast
+from fgrad.transforms.snapshot import Snapshot
 from fgrad.tree.core import Tree
 from fgrad.tree.display import counted
 
@@ -52,7 +54,7 @@ def numerical(function: Callable[P, T]) -> Callable[P, T]:
 
     @functools.wraps(function)
     def plain(*args: P.args, **kwargs: P.kwargs) -> T:
-        with torch.inference_mode(False), torch.no_grad(), without_autocast():
+        with torch.inference_mode(False), torch.no_grad(), without_autocast(), one_call():
             return function(*args, **kwargs)
 
     return _torch.entry_point(plain)
@@ -114,7 +116,11 @@ class Training:
     ) -> None:
         check_count("batch_size", batch_size)
         self._autocast = autocast_settings()
-        self.loss = self.adopt(loss)
+        check_callable(loss)
+        self.watch: LossWatch | None = None  # from `find_objective` on
+        self._snapshot = Snapshot(loss) if role == "data" else None
+        self.loss = self.adopt(self._snapshot.function if self._snapshot else loss)
+        self._given = {_torch.storage_key(leaf) for leaf in tree.leaves(params) if isinstance(leaf, Tensor)}
         with torch.inference_mode(False):
             snapshot = tree.map(lambda x: x.detach().clone() if isinstance(x, Tensor) else x, params)
             self.params = MarkedCall((snapshot,), {})
@@ -124,6 +130,7 @@ class Training:
         self.group, self.batch_size, self.in_axes = group, batch_size, in_axes
         self.shows_progress = progress and group.rank == 0
         self.source, self.data = data, self.read(data, role)
+        self._data_watch = DataWatch(self.data.tensors_at_hand() if role == "data" else [])
         self._has_one_device = len({tensor.device for tensor in self.params.marked}) == 1
         self._notices = Notices()
         self.objective = Objective()  # a plain mean, until `find_objective`
@@ -138,6 +145,7 @@ class Training:
     def find_objective(self) -> None:
         """All ranks call this together."""
         spread = self._batch(0, self.data.spread(_LEAST_SAMPLE)).examples
+        self.start_watching(spread)
         few = spread.part(list(range(0, spread.size, max(spread.size // (4 * _LEAST_SAMPLE), 1))))
         batches = itertools.chain([few], (self._batch(*batch).examples for batch in self.data))
         structure = find_structure(
@@ -154,6 +162,19 @@ class Training:
         elif isinstance(structure, Coupled):
             self._settle_batches(structure)
             self.objective = CoupledObjective(self, structure)
+        if self.group.size > 1:
+            identity.check_ranks_agree(self)
+
+    def start_watching(self, sample: Examples) -> None:
+        assert self._snapshot is not None
+        self.watch = self.watch or LossWatch(
+            self._snapshot, self.loss, self.params, self._given, sample, self.is_low_precision
+        )
+
+    def check_unchanged(self) -> None:
+        """Of the loss. Each pass checks its data too."""
+        if self.watch:
+            self.watch.check()
 
     def _settle_batches(self, structure: Coupled) -> None:
         """Where examples interact, the batches are part of the objective."""
@@ -223,6 +244,10 @@ class Training:
     def is_low_precision(self) -> bool:
         return bool(self._autocast) or any(o.dtype != o.wide_dtype for o in self.space.outlines)
 
+    @property
+    def tolerance(self) -> float:
+        return rounding.tolerance(self.params.marked, self.is_low_precision)
+
     def reads(self, data: Any) -> bool:
         """Whether `data` holds the very objects that this reads."""
         ours, theirs = tree.leaves(self.source), tree.leaves(data)
@@ -238,13 +263,14 @@ class Training:
     def on(self, data: Any) -> Training:
         other = copy.copy(self)
         other.source, other.data = data, self.read(data, "data")
+        other._data_watch = DataWatch(other.data.tensors_at_hand())
         return other
 
     def beside(self, first: Training) -> Training:
         """Reads the same batches as `first`, which shows the progress for both."""
         other = copy.copy(self)
         other.source, other.data, other.batch_size = first.source, first.data, first.batch_size
-        other.group, other.shows_progress = first.group, False
+        other.group, other.shows_progress, other._data_watch = first.group, False, first._data_watch
         return other
 
     @property
@@ -262,6 +288,9 @@ class Training:
 
     def batches(self, title: str, data: Data | None = None) -> Iterator[Batch]:
         """This rank's share of the training data, or all of `data`."""
+        self.check_unchanged()
+        if data is None or data is self.data:
+            self._data_watch.check()
         share = self.data.shard(self.group.rank, self.group.size) if data is None else iter(data)
         with Progress(title, (data or self.data).size, self.shows_progress) as progress:
             for start, examples in share:
@@ -309,13 +338,16 @@ class Training:
 
     def of_loss(self, batch: Batch, keeps_factors: bool = False) -> Gradients:
         """Each example's share of the objective's gradient, times N."""
+        self.check_unchanged()
         return self.objective.shares(self, batch, keeps_factors)
 
     def alone(self, batch: Batch, keeps_factors: bool = False) -> Gradients:
         """The gradient of the loss on each example alone."""
+        self.check_unchanged()
         return self._differentiate(self.loss, batch.start, batch.examples, self._notices, keeps_factors)
 
     def with_aux(self, loss: Callable[..., Any], batch: Batch, keeps_factors: bool) -> tuple[Gradients, Tree]:
+        self.check_unchanged()
         block = Problem(loss, True, self.params, batch.examples, keeps_factors).block(
             range(batch.examples.size)
         )
@@ -330,6 +362,7 @@ class Training:
         )
 
     def of_queries(self, queries: Any, measure: Loss | None) -> Iterator[Gradients]:
+        measure = self.watch.as_measure(measure) if self.watch else measure
         return self.measured(measure, queries, measure is None and self.objective.is_constant)
 
     def measured(self, measure: Loss | None, queries: Any, is_constant: bool) -> Iterator[Gradients]:
@@ -375,13 +408,6 @@ class Training:
                 raise ValueError(
                     f"{change}. Give every rank the same params and settings, and all of the data, "
                     "with no DistributedSampler: fgrad deals out the batches."
-                )
-        losses = self.group.gather(fingerprint.of_loss(self))
-        for rank, gradients in enumerate(losses):
-            if not fingerprint.is_same_loss(self, losses[0], gradients):
-                raise ValueError(
-                    f"Ranks 0 and {rank} get other gradients from the same examples. Give every rank the "
-                    "same loss and frozen state: after DistributedDataParallel, buffers can differ."
                 )
 
     def _batch(self, start: int, examples: Examples) -> Batch:

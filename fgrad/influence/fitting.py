@@ -13,6 +13,7 @@ from fgrad.curvature.kinds import KINDS
 from fgrad.curvature.matrix import check_amount
 from fgrad.data.group import Group
 from fgrad.data.training import Loss, Training, numerical
+from fgrad.data.watch import one_call
 from fgrad.influence.defaults import choose_damping, choose_method
 from fgrad.influence.fitted import Fitted, Member
 from fgrad.influence.methods import METHODS, Inverse, Method
@@ -66,12 +67,15 @@ def fit(
     )
     _check_options(method, options)
     ranks = Group(group)
-    with ranks.jointly():
+    with ranks.jointly(), one_call():
         training = Training(loss, params, data, batch_size, in_axes, progress, ranks)
         training.narrow(within)
         training.check_ranks_agree(method=method, curvature=curvature, damping=given, **options)
         training.find_objective()
         return Fitted([Member(_prepared(training, method, curvature, given, options), training, 1.0)])
+
+
+_DEFAULT_CURVATURE = (fit.__kwdefaults__ or {})["curvature"]
 
 
 @numerical
@@ -88,6 +92,12 @@ def _prepared(
     draft = 1.0 if damping is None else damping  # sizes depend only on whether it is zero
     method = (kind or choose_method(matrix, draft))(matrix, options)
     method.damping = draft
+    is_left = {
+        "method": kind is None,
+        "curvature": curvature == _DEFAULT_CURVATURE,
+        "damping": damping is None,
+    }
+    method.automatic = [setting for setting in is_left if is_left[setting]]
     _check_memory(method)
     if damping is None:
         method.damping = choose_damping(method)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import os
 from collections.abc import Mapping, Sequence
@@ -9,9 +10,11 @@ from typing import Any
 
 from fgrad import io, tree
 from fgrad.curvature.kinds import KINDS
-from fgrad.data import fingerprint
+from fgrad.data import fingerprint, identity
 from fgrad.data.group import Group
+from fgrad.data.objective.shares import Objective
 from fgrad.data.training import Loss, Training, numerical
+from fgrad.errors import tolerating
 from fgrad.influence.fitted import Fitted, Member
 from fgrad.influence.methods import METHODS, Inverse, Method
 from fgrad.influence.methods.base import placed
@@ -21,14 +24,48 @@ from fgrad.tree.core import Tree
 from fgrad.tree.display import counted
 
 _KIND = "fgrad.influence.Fitted"
-_VERSION = 1
+_VERSION = 2
+
+
+class Format1(Objective):
+    """Stands where the loss has another objective than the plain mean, which is all that format 1 knew."""
+
+    def describe(self) -> list[str]:
+        return [
+            "Stored in format 1, so for the plain mean of one-example losses, which this loss is not. "
+            "Make it anew to score the loss itself"
+        ]
+
+
+def as_in_format_1(training: Training, is_plain: bool) -> Training:
+    other = training.plain
+    if not is_plain or isinstance(training.objective, Format1):
+        other.objective = Format1()
+    return other
+
+
+def is_of_format_1(entry: Mapping[str, Any]) -> bool:
+    """Whether a stored member is for the plain mean, whatever its loss."""
+    return "loss" not in entry or bool(entry["loss"]["format 1"])
+
+
+def of_loss(training: Training) -> dict[str, Any]:
+    """It takes a pass over the data, which all ranks share."""
+    return identity.of_loss(training) | {
+        "values": identity.values(training),
+        "format 1": isinstance(training.objective, Format1),
+    }
 
 
 def settings(member: Member) -> dict[str, Any]:
     method = member.method
     found = {"method": method.NAME, "options": dict(method.options), "weight": member.weight}
     if isinstance(method, Inverse):
-        found |= {"curvature": method.matrix._name, "damping": method.damping, "size": method.training.size}
+        found |= {
+            "curvature": method.matrix._name,
+            "damping": method.damping,
+            "size": method.training.origin.size,
+        }
     return found
 
 
@@ -39,18 +76,20 @@ def save(members: Sequence[Member], path: PathLike) -> None:
                 "This fit scores other data than it was fitted on, and loading needs the latter. Save each "
                 "fit as fit() returned it, and call .on(data) and ensemble() again after loading."
             )
+    losses = [of_loss(member.scored) for member in members]
     if members[0].scored.group.rank:
         return
     stored = [
         {
             "settings": settings(member),
+            "automatic": member.method.automatic,
             "state": member.method.portable_state(),
             "within": {member.scored.space.names[n]: e.mask for n, e in member.scored.space.entries.items()},
             "selection": fingerprint.of_selection(member.scored),
             "weights": fingerprint.of_params(member.scored),
-            "gradients": fingerprint.of_loss(member.scored),
+            "loss": loss,
         }
-        for member in members
+        for member, loss in zip(members, losses, strict=True)
     ]
     data = fingerprint.of_data(members[0].scored)
     size = members[0].scored.size
@@ -71,7 +110,8 @@ def load(
     """A fit that `Fitted.save` stored. If the loss, `params` or `data` have changed, the error says which.
 
     For an ensemble or `tracin`, `params` is a list with a tree for each member, and `loss` may be one too.
-    The other arguments are those of `fit`, and need not be as they were then.
+    The other arguments are those of `fit`, and need not be as they were then. Where the examples of a batch
+    interact, `batch_size` defaults to the stored one, and no other will do.
 
     >>> import tempfile
     >>> loss, w, x = lambda w, x: (x @ w).sum(), torch.ones(2), torch.eye(2)
@@ -96,26 +136,43 @@ def load(
                 f"{os.fspath(path)} holds {counted(count, 'fit')}. Pass params, and any losses that differ, "
                 "as a list with an entry for each."
             )
-        members: list[Member] = []
-        for entry, own_loss, own_params in zip(stored["members"], losses, trees, strict=True):
-            training = Training(own_loss, own_params, data, batch_size, in_axes, progress, ranks)
+        entries, trainings = stored["members"], list[Training]()
+        for entry, own_loss, own_params in zip(entries, losses, trees, strict=True):
+            batches = entry.get("loss", {}).get("batches")
+            size = batches[0][0] if batches and batch_size is None else batch_size
+            training = Training(own_loss, own_params, data, size, in_axes, progress, ranks)
             _check_selection(path, entry, training)
             training.narrow(
                 {functools.partial(_is_named, name): mask for name, mask in entry["within"].items()}
             )
             training.check_ranks_agree()
-            training.find_objective()
-            scored = training.beside(members[0].scored) if members else training
-            members.append(Member(_restored(path, entry, training), scored, entry["settings"]["weight"]))
-        _check_data_and_losses(path, stored, members)
+            if not trainings:
+                _check_data(path, stored, training)
+            trainings.append(_with_objective(path, entry, training))
+        # Where the batches matter to one member, all read those.
+        first = max(trainings, key=lambda training: training.objective.depends_on_batches)
+        members = [
+            Member(
+                restored(path, entry, training),
+                _reading(training, first, shows_progress=not number),
+                entry["settings"]["weight"],
+            )
+            for number, (entry, training) in enumerate(zip(entries, trainings, strict=True))
+        ]
     return Fitted(members)
+
+
+def _reading(training: Training, first: Training, shows_progress: bool) -> Training:
+    other = training.beside(first)
+    other.shows_progress = shows_progress and first.shows_progress
+    return other
 
 
 def _read(path: PathLike) -> Mapping[str, Any]:
     stored = io.load(path)
     if not isinstance(stored, dict) or not isinstance(stored.get("kind"), str) or stored["kind"] != _KIND:
         raise io.StorageError(f"{os.fspath(path)} holds no fit. Read other trees with fgrad.load.")
-    if stored.get("version") != _VERSION:
+    if stored.get("version") not in range(1, _VERSION + 1):
         raise io.StorageError(
             f"{os.fspath(path)} holds a fit of version {stored.get('version')}, but this fgrad reads up to "
             f"{_VERSION}. Upgrade fgrad."
@@ -139,21 +196,34 @@ def _check_selection(path: PathLike, entry: Mapping[str, Any], training: Trainin
 
 
 @numerical
-def _check_data_and_losses(path: PathLike, stored: Mapping[str, Any], members: Sequence[Member]) -> None:
-    first = members[0].scored
-    if first.size != stored["size"]:
-        _refuse(path, f"the data has {counted(first.size, 'example')}, and had {stored['size']:,}")
-    if fingerprint.of_data(first) != stored["data"]:
+def _check_data(path: PathLike, stored: Mapping[str, Any], training: Training) -> None:
+    if training.size != stored["size"]:
+        _refuse(path, f"the data has {counted(training.size, 'example')}, and had {stored['size']:,}")
+    if fingerprint.of_data(training) != stored["data"]:
         _refuse(path, "the examples or their order differ")
-    for entry, member in zip(stored["members"], members, strict=True):
-        if not fingerprint.is_same_loss(
-            member.scored, entry["gradients"], fingerprint.of_loss(member.scored)
-        ):
-            _refuse(path, "the loss, or the frozen state that it uses, gives other gradients")
 
 
 @numerical
-def _restored(path: PathLike, entry: Mapping[str, Any], training: Training) -> Method:
+def _with_objective(path: PathLike, entry: Mapping[str, Any], training: Training) -> Training:
+    """The objective that the member was stored for, once the loss is known to be the same."""
+    if is_of_format_1(entry):
+        training.start_watching(training.spread().examples)
+        trial, is_plain = copy.copy(training), False
+        with tolerating():  # format 1 took losses that fit refuses now
+            trial.find_objective()
+            is_plain = identity.kind(trial) == "plain"
+        training = as_in_format_1(training, is_plain)
+    else:
+        training.find_objective()
+    if "loss" in entry:
+        _refuse(path, identity.change(training, entry["loss"]))
+    elif not fingerprint.is_same_loss(entry["gradients"], fingerprint.of_loss(training), training.tolerance):
+        _refuse(path, identity.OTHER_GRADIENTS)
+    return training
+
+
+@numerical
+def restored(path: PathLike, entry: Mapping[str, Any], training: Training) -> Method:
     given = entry["settings"]
     kind = METHODS.get(given["method"])
     if kind is None or given.get("curvature", "ggn") not in KINDS:
@@ -164,5 +234,6 @@ def _restored(path: PathLike, entry: Mapping[str, Any], training: Training) -> M
         method.damping = given["damping"]
     else:
         method = kind(training, given["options"])
+    method.automatic = list(entry.get("automatic", ()))
     method.restore(placed(entry["state"], training.space.device))
     return method

@@ -9,11 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fgrad import random, transforms, tree
+from fgrad import _torch, random, transforms, tree
 from fgrad.data.group import Group
 from fgrad.data.objective.structure import Coupled, Mean, Structure, find_structure
 from fgrad.data.progress import Progress
 from fgrad.data.training import Loss, Training
+from fgrad.data.watch import DataWatch, LossWatch, one_call
 from fgrad.errors import tolerating
 from fgrad.influence.queries import Reduction, check_reduction
 from fgrad.influence.ranking import TopK, check_k, of_matrix, stacked
@@ -25,6 +26,7 @@ from fgrad.transforms.axes import Axes
 from fgrad.transforms.grad import MarkedCall, check_callable
 from fgrad.transforms.linear import floating_leaves
 from fgrad.transforms.reverse import autocast_settings, map_tensor_leaves, tensor_leaves
+from fgrad.transforms.snapshot import Snapshot
 from fgrad.transforms.vmap import vmap
 from fgrad.tree.core import Tree, describe
 from fgrad.tree.display import counted
@@ -77,7 +79,7 @@ def unrolled(
     indexed = IndexedData(data, in_axes)
     steps = schedule(indexed, batches, epochs, batch_size, key)
     dropout_key = None if dropout_key is None else random.single(dropout_key).clone()
-    with torch.inference_mode(False), torch.no_grad():
+    with torch.inference_mode(False), torch.no_grad(), one_call():
         return Unrolled(loss, optimizer, in_axes, params, indexed, steps, dropout_key, jit, progress)
 
 
@@ -114,6 +116,18 @@ class Unrolled:
         devices = {tensor.device for tensor in given.marked}
         self._device = devices.pop() if len(devices) == 1 else None
         params = given.like_marked([tensor.detach().clone() for tensor in given.marked])
+        snapshot = Snapshot(loss)
+        loss, (batch, keys) = snapshot.function, self._inputs(0)
+        key = [] if keys is None else [keys[0]]
+        self._data_watch = DataWatch(data.tensors_at_hand)
+        self._watch = LossWatch(
+            snapshot,
+            lambda *args: snapshot.function(*args, *key),
+            MarkedCall((params,), {}),
+            set(map(_torch.storage_key, given.marked)),
+            Examples(batch, in_axes),
+            bool(autocast_settings()) or any(tensor.itemsize < 4 for tensor in given.marked),
+        )
         self._step = step = Step(loss, optimizer, in_axes, self._structure(loss, params, in_axes))
         step.check_slope(params, *self._inputs(0))
         self._forward = transforms.jit(step.forward) if jit else step.forward
@@ -142,7 +156,7 @@ class Unrolled:
         >>> run.scores(torch.tensor([[1.0, 0.0], [2.0, 0.0]]), reduction="sum")
         tensor([[ 3., -3.]])
         """
-        with torch.inference_mode(False), torch.no_grad():
+        with torch.inference_mode(False), torch.no_grad(), one_call():
             return torch.cat([self._scores(group) for group in self._groups(queries, measure, reduction)])
 
     def top_k(
@@ -164,7 +178,7 @@ class Unrolled:
         TopK(values=tensor([[2.]]), indices=tensor([[1]]))
         """
         check_k(k, self._data.size)
-        with torch.inference_mode(False), torch.no_grad():
+        with torch.inference_mode(False), torch.no_grad(), one_call():
             groups = self._groups(queries, measure, reduction)
             return stacked([of_matrix(self._scores(group), k, largest) for group in groups])
 
@@ -225,12 +239,14 @@ class Unrolled:
     def _groups(self, queries: Any, measure: Loss | None, reduction: Reduction) -> Iterator[list[Adjoint]]:
         """The adjoints after the last step: groups of chunks."""
         check_reduction(reduction)
+        self._watch.check()
+        self._data_watch.check()
         if measure is None and self._dropout_key is not None:
             raise TypeError(
                 "With dropout_key the loss takes a key, so it cannot be the measure too. Pass "
                 "measure=, a function of (params, *batch) that runs the model with train=False."
             )
-        measure = self._step.loss if measure is None else measure
+        measure = self._step.loss if (own := self._watch.as_measure(measure)) is None else own
         check_callable(measure)
         chunks = self._gradients(measure, queries, reduction is not None)
         if reduction is not None:

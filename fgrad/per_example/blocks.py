@@ -17,8 +17,14 @@ from fgrad.per_example.engine import Block, Problem
 from fgrad.transforms.axes import chunks, join_trees
 from fgrad.transforms.grad import MarkedCall
 from fgrad.transforms.reverse import autocast_settings, warn_unused
+from fgrad.transforms.snapshot import ChangedError, Snapshot
 from fgrad.tree.core import Tree
 from fgrad.tree.display import quoted
+
+_REMEDY = (
+    "With chunk_size the gradients are recomputed, so what the loss closes over must not change in place. "
+    "Call it again."
+)
 
 
 class Notices:
@@ -69,22 +75,32 @@ class Blocks:
         problem.params.marked = [tensor.clone() for tensor in problem.params.marked]
         problem.examples = problem.examples.snapshot()
         self._problem, self._autocast, self._records = problem, autocast_settings(), torch.is_grad_enabled()
-        # So that errors show at once, and a change in what the loss closes over can be noticed.
+        # A tracer has no values to compare.
+        self._snapshot = None if _torch.sees_every_operation() else Snapshot(problem.loss)
+        # So that errors show at once, and what the loss itself changes is known.
         refuse_constant_loss(problem, self._compute(0))
+        if self._snapshot:
+            self._snapshot.settle()
+            problem.loss = self._snapshot.function
 
     @functools.cached_property
     def paths(self) -> list[str]:
         return self.params.paths()
 
     def __iter__(self) -> Iterator[tuple[slice, Block]]:
-        for number, chunk in enumerate(self.chunks):
-            yield slice(chunk.start, chunk.stop), self._kept or self._compute(number)
+        if self._kept:
+            yield slice(0, self.size), self._kept
+            return
+        with self._unchanged():
+            for number, chunk in enumerate(self.chunks):
+                yield slice(chunk.start, chunk.stop), self._compute(number)
 
     def summaries(self) -> list[Block]:
         if len(self._seen) < len(self.chunks):
-            self._compute(0)  # to see that the rest will belong to the same loss
-        for number in range(len(self._seen), len(self.chunks)):
-            self._compute(number)
+            with self._unchanged():
+                self._compute(0)  # to see that the rest will belong to the same loss
+                for number in range(len(self._seen), len(self.chunks)):
+                    self._compute(number)
         return self._seen
 
     def loss(self) -> Tensor:
@@ -97,6 +113,16 @@ class Blocks:
         return [
             Route.worst(column) for column in zip(*(block.routes for block in self.summaries()), strict=True)
         ]
+
+    @contextlib.contextmanager
+    def _unchanged(self) -> Iterator[None]:
+        if self._snapshot and (name := self._snapshot.change()):
+            raise ChangedError(f"`{name}` has changed since per_example_grad was called. {_REMEDY}")
+        try:
+            yield
+        finally:
+            if self._snapshot:
+                self._snapshot.settle()
 
     def _compute(self, number: int) -> Block:
         with contextlib.ExitStack() as settings:
@@ -124,7 +150,6 @@ class Blocks:
 def _check_unchanged(before: Tensor, now: Tensor) -> None:
     tolerance = torch.finfo(now.dtype).eps ** 0.75  # GPU kernels do not repeat exactly
     if _torch.is_readable(now) and not torch.allclose(before, now, tolerance, tolerance, equal_nan=True):
-        raise RuntimeError(
-            "The loss now gives other values than when per_example_grad was called. With chunk_size the "
-            "gradients are recomputed, so what the loss closes over must not change. Call it again."
+        raise ChangedError(
+            f"The loss now gives other values than when per_example_grad was called. {_REMEDY}"
         )

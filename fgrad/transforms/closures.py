@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import dis
 import functools
 import itertools
 import operator
 import sys
 import threading
 import types
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -24,6 +25,8 @@ _LIBRARIES = ("fgrad", "torch", "numpy", "transformers", "peft")
 WRAPPERS = (types.MethodType, functools.partial, staticmethod, classmethod, property)
 _C_METHODS = (types.BuiltinMethodType, types.MethodWrapperType)
 _DEFAULTS = [operator.attrgetter(name) for name in ("__defaults__", "__kwdefaults__")]
+_MODULE_NAMES = ("__name__", "__builtins__", "__package__", "__spec__", "__loader__", "__file__")
+_STORES = {dis.opmap[f"{verb}_{what}"] for verb in ("STORE", "DELETE") for what in ("GLOBAL", "DEREF")}
 
 
 class Sealed:
@@ -188,26 +191,74 @@ def _member(name: str, cls: type) -> Any:
     return vars(cls)[name]
 
 
-def bound_now(function: Any, made: dict[int, Any] | None = None) -> Any:
+def bound_now(function: Any) -> Any:
     """A function whose variables keep the values that they have now, whatever a loop binds them to next."""
-    made = {} if made is None else made
-    if isinstance(function, functools.partial):
-        return functools.partial(bound_now(function.func, made), *function.args, **function.keywords)
-    if not isinstance(function, types.FunctionType):
-        return function
-    if id(function) not in made:
-        is_users = not is_library(function.__globals__.get("__name__"))
-        names = dict(function.__globals__) if is_users else function.__globals__
-        cells = tuple(types.CellType() for _ in function.__closure__ or ())
-        made[id(function)] = twin = types.FunctionType(
-            function.__code__, names, None, function.__defaults__, cells
+    return Binding(function).function
+
+
+class Binding:
+    """Makes `bound_now(function)`. Variables that `functions` assign to stay the user's own."""
+
+    def __init__(self, function: Any, functions: Iterable[types.FunctionType] = ()) -> None:
+        self.values: dict[Hashable, Any] = {}  # that were kept, by variable
+        self._twins: dict[int, Any] = {}
+        self._originals: list[Any] = []  # so that their ids stay theirs
+        self._assigned = {key for f in functions for key, name in variables(f) if name in _stored(f.__code__)}
+        self.function = self._bound(function)
+
+    def _bound(self, function: Any) -> Any:
+        if type(function) is functools.partial:
+            return functools.partial(self._bound(function.func), *function.args, **function.keywords)
+        if type(function) is types.MethodType:
+            return types.MethodType(self._bound(function.__func__), function.__self__)
+        if type(function) is not types.FunctionType:
+            return function
+        if id(function) in self._twins:
+            return self._twins[id(function)]
+        code, given = function.__code__, function.__globals__
+        named = [name for name in _names(code) if name in given]
+        keeps_globals = (
+            is_library(given.get("__name__"))
+            or not _names(code).isdisjoint(("globals", "eval", "exec"))
+            or any((id(given), name) in self._assigned for name in _names(code))
         )
+        # Only those that it names, or it would keep a whole notebook alive.
+        names = given if keeps_globals else {n: given[n] for n in (*named, *_MODULE_NAMES) if n in given}
+        theirs = function.__closure__ or ()
+        cells = tuple(cell if id(cell) in self._assigned else types.CellType() for cell in theirs)
+        self._twins[id(function)] = twin = types.FunctionType(code, names, None, function.__defaults__, cells)
+        self._originals.append(function)
         twin.__kwdefaults__ = function.__kwdefaults__
         vars(twin).update(vars(function))
-        for index, own in enumerate(cells):
+        for own, original in zip(cells, theirs, strict=True):
             with contextlib.suppress(ValueError):  # not yet bound
-                own.cell_contents = bound_now(cell(index, function), made)
-        for name in names.keys() & _names(function.__code__) if is_users else ():
-            if getattr(names[name], "__globals__", None) is function.__globals__:
-                names[name] = bound_now(names[name], made)
-    return made[id(function)]
+                if own is not original:
+                    self.values[id(original)] = original.cell_contents
+                    own.cell_contents = self._bound(original.cell_contents)
+        for name in () if keeps_globals else named:
+            self.values[id(given), name] = value = given[name]
+            if _is_users_function(value, given):
+                names[name] = self._bound(value)
+        return twin
+
+
+def _is_users_function(value: Any, beside: dict[str, Any]) -> bool:
+    if type(value) is not types.FunctionType:
+        return type(value) in (functools.partial, types.MethodType)
+    module = sys.modules.get(value.__module__)
+    return value.__globals__ is beside or module is None or is_users_module(module)
+
+
+def variables(function: types.FunctionType) -> Iterator[tuple[Hashable, str]]:
+    """The names of its cells and possible globals, after keys that other functions with these share."""
+    yield from zip(map(id, function.__closure__ or ()), function.__code__.co_freevars, strict=True)
+    if not is_library(function.__globals__.get("__name__")):
+        yield from (((id(function.__globals__), name), name) for name in _names(function.__code__))
+
+
+@functools.lru_cache(maxsize=4096)
+def _stored(code: types.CodeType) -> frozenset[str]:
+    inner = (_stored(constant) for constant in code.co_consts if isinstance(constant, types.CodeType))
+    if _STORES.isdisjoint(code.co_code[::2]):
+        return frozenset().union(*inner)
+    return frozenset(op.argval for op in dis.get_instructions(code) if op.opcode in _STORES).union(*inner)

@@ -16,6 +16,7 @@ import fgrad
 from fgrad.influence import fit
 from fgrad.influence.indexing import store
 from fgrad.influence.methods import METHODS
+from tests.influence import stored
 
 
 class Stream(IterableDataset):
@@ -68,7 +69,29 @@ def results(group, folder):
     found["hessian"] = fgrad.curvature.hessian(loss, params, data, batch_size=6, group=group).dense()
     fit(loss, params, data, method="trak", group=group).save(folder / "fit")
     found["loaded"] = fgrad.influence.load(folder / "fit", loss, params, data, group=group).self_influence()
-    return found | {"index": indexed(group, folder / "index")}
+    return found | objectives(group, folder) | {"index": indexed(group, folder / "index")}
+
+
+def objectives(group, folder):
+    """At batch size 6, a third rank has no batch."""
+    found, arguments = {}, (stored.W, stored.DATA)
+    found["dot"] = fit(stored.tokens, *arguments, method="dot", batch_size=6, group=group).scores(
+        stored.QUERIES
+    )
+    for name in ("tokens", "two_divisors", "negatives"):
+        rank = [0 if group is None else group.rank()]
+
+        def own(w, x, y, name=name, rank=rank):  # what it names differs by rank, and its values do not
+            return stored.LOSSES[name](w, x, y) + 0 * rank[0]
+
+        fitted = fit(own, *arguments, batch_size=6, group=group)
+        fitted.save(folder / name)
+        loaded = fgrad.influence.load(folder / name, own, *arguments, batch_size=6, group=group)
+        with unittest.mock.patch.object(store, "MAX_SHARD_ROWS", 4):
+            index = fgrad.influence.index(fitted, folder / f"{name} index")
+        index.append(stored.examples(3, start=90))
+        found[name] = [(f.scores(stored.QUERIES), f.self_influence()) for f in (fitted, loaded, index)]
+    return found
 
 
 def indexed(group, folder):
@@ -105,13 +128,14 @@ def errors(group, rank):
     fitted = fit(loss, params, (x, y), method="dot", batch_size=3, group=group)
     late = x.repeat(4, 1), y.repeat(4)
     late[0][-1] += rank
-    found = []
+    table, found = torch.tensor([0, 0, 0, rank]), []
     for attempt in (
         lambda: fit(loss, params, (broken, y.repeat(4)), batch_size=3, group=group),
         lambda: fit(loss, params, None if rank else (x, y), group=group),
         lambda: fit(loss, fgrad.tree.scale(params, rank + 1), (x, y), group=group),
         lambda: fit(loss, params, (x[rank::2][:5], y[:5]), group=group),
         lambda: fit(lambda *given: (1 + rank) * loss(*given), params, (x, y), group=group),
+        lambda: fit(lambda p, x, y: loss(p, x, y) + table[y].sum(), params, (x, y), group=group),
         lambda: fit(loss, params, (x, y), damping=1.0 + rank, group=group),
         lambda: fitted.on((x[rank::2][:5], y[:5])),
         lambda: fitted.on(late),

@@ -322,7 +322,7 @@ def test_a_full_disk_loses_nothing_and_resuming_repeats_no_shard(tmp_path, monke
 
     monkeypatch.setattr(Training, "of_loss", spy)
     assert built.append(more) == range(21, 45)
-    assert seen[1:] == list(range(16, 24))  # the first is the check of the loss
+    assert seen == list(range(16, 24))
     close(built.scores(queries())[:, 21:], exact.on(more).scores(queries()))
 
 
@@ -431,7 +431,7 @@ def test_shards_cannot_change_places(tmp_path, built):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"version": 2}, "format 2.*Upgrade"),
+        ({"version": 3}, "format 3.*Upgrade"),
         ({"kind": "other"}, "not the manifest"),
         ({"parts": [[21, "../" * 11]]}, "damaged"),
         ({"shard_size": 0}, "damaged"),

@@ -295,7 +295,7 @@ def test_the_objective_is_the_mean_over_the_batches(name, count):
     calls.clear()
     assert_close(fitted.scores(queries, similarity), asked @ torch.stack(shares).T * 17 / 3)
     if name in ("two calls", "in blocks", "side by side", "chained"):
-        assert len(calls) <= 2 + 3 * 3, "the model ran again for each example"
+        assert len(calls) <= 2 + 2 + 3 * 3 + 2, "the model ran again for each example"
     assert ("what follows the model" in repr(fitted)) == (name != "batch norm")
 
 

@@ -42,6 +42,7 @@ def test_every_rank_gets_the_single_process_result_or_the_error(size, alone, tmp
             'differ in "',
             "first batch",
             "other gradients",
+            "other values in `table`",
             "damping",
             "first batch",
             *["later examples"] * 3,

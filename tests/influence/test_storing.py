@@ -96,7 +96,7 @@ def test_other_files_and_fits_that_could_not_be_loaded(tmp_path):
     with pytest.raises(ValueError, match="other data than it was fitted on"):
         fitted.on(queries).save(path)
     fitted.save(path)
-    fgrad.save(path, fgrad.load(path) | {"version": 2})
+    fgrad.save(path, fgrad.load(path) | {"version": 3})
     with pytest.raises(fgrad.StorageError, match="Upgrade fgrad"):
         load(path, loss, params, data)
     fgrad.save(path, params)

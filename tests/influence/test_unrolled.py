@@ -320,9 +320,10 @@ def test_a_summed_loss_is_descended_as_a_sum(problem):
 def test_non_finite_values_name_their_place(problem):
     params, (x, y), queries = problem
     run = unrolled(loss, params, (x, y), SGD, batches=BATCHES)
-    queries[0][2] = x[4] = torch.nan
+    queries[0][2] = torch.nan
     with pytest.raises(FloatingPointError, match="query 2"):
         run.scores(queries)
+    x[4] = torch.nan
     with pytest.raises(FloatingPointError, match="At step 1, the loss of training example 4"):
         unrolled(loss, params, (x, y), SGD, batches=BATCHES)
 
@@ -340,7 +341,7 @@ def test_changed_data_is_noticed(problem):
     params, data, queries = problem
     run = unrolled(loss, params, data, SGD, batches=BATCHES)
     data[0][1] += 1
-    with pytest.raises(RuntimeError, match=r"loss of step 4 was .* must stay as they were"):
+    with pytest.raises(RuntimeError, match="Tensor 0 of the data has been changed"):
         run.scores(queries)
 
 

@@ -141,8 +141,7 @@ def test_chunks_never_mix_two_losses(params, x):
     scale = 1
     each = fgrad.per_example_grad(lambda p, x: scale * loss(p, x), chunk_size=2)(params, x)
     scale = 2
-    with pytest.raises(RuntimeError, match="closes over must not change"):
-        _ = each.loss
+    assert_close(each.dense(), function_loop(loss, params, (x,))[1])
 
 
 @pytest.mark.parametrize("chunk_size", [None, 2])

@@ -22,7 +22,7 @@ def build(store: Store, features: Features, training: Training, part: Part) -> S
         while shard and shard.start < stop:
             first, last = max(shard.start, batch.start), min(shard.start + shard.size, stop)
             piece = training.part(batch, range(first - batch.start, last - batch.start))
-            rows[first - shard.start : last - shard.start] = features.rows(piece)
+            rows[first - shard.start : last - shard.start] = features.rows(piece, store.has_self_scores)
             if last < shard.start + shard.size:
                 break
             store.write(shard, rows[: shard.size])

@@ -14,7 +14,8 @@ from fgrad.data.space import Space
 from fgrad.data.training import Batch
 from fgrad.influence.fitted import Member
 from fgrad.influence.methods import Inverse, Method
-from fgrad.per_example.leaf import LeafGrads, Outline
+from fgrad.influence.methods.base import Embed
+from fgrad.per_example.leaf import LeafGrads, Outline, add_up
 from fgrad.per_example.projection import Sketch
 from fgrad.per_example.terms import Dense
 
@@ -71,12 +72,27 @@ class Features:
             for member in members
         ]
 
-    def parts(self, batch: Batch) -> list[Tensor]:
-        """Of training examples: (B, width) for each member."""
-        return self._parts([member.scored.of_loss(batch) for member in self.members])
+    def widths(self, batch: Batch) -> list[int]:
+        """Of each member's part of a row."""
+        return [part.shape[1] for part in self._shares(batch)]
 
-    def rows(self, batch: Batch) -> Tensor:
-        return torch.cat(self.parts(batch), 1)
+    def rows(self, batch: Batch, with_self_scores: bool) -> Tensor:
+        """Of training examples. Only for a plain mean does a row tell its own self-influence."""
+        if not with_self_scores:
+            return torch.cat(self._shares(batch), 1)
+        parts, scores = [], []
+        for member, embed, unit in zip(self.members, self._embeddings, self._units, strict=True):
+            member.scored.check_unchanged()
+            rows, products = [], []
+            for queries, shares in member.scored.objective.as_queries(member.scored, batch):
+                rows.append(row := self._part(embed, shares))
+                products.append((row * (row if queries is shares else self._part(embed, queries))).sum(1))
+            parts.append(torch.cat(rows))
+            scores.append(torch.cat(products) * unit)
+        return torch.cat([*parts, add_up(scores)[:, None]], 1)
+
+    def _shares(self, batch: Batch) -> list[Tensor]:
+        return self._parts([member.scored.of_loss(batch) for member in self.members])
 
     def of_queries(self, gradients: Sequence[Gradients]) -> Tensor:
         """(Q, width), with the members' weights and units."""
@@ -88,13 +104,13 @@ class Features:
         return units.to(self.device)
 
     def _parts(self, gradients: Sequence[Gradients]) -> list[Tensor]:
-        parts = []
-        for embed, batch in zip(self._embeddings, gradients, strict=True):
-            part = embed(batch)
-            if part.is_complex():
-                part = torch.view_as_real(part.resolve_conj()).flatten(1)
-            part = part.to(self.device, self.dtype)
-            if not part.sum().isfinite():
-                batch.require_finite(part.T)
-            parts.append(part)
-        return parts
+        return [self._part(embed, batch) for embed, batch in zip(self._embeddings, gradients, strict=True)]
+
+    def _part(self, embed: Embed, batch: Gradients) -> Tensor:
+        part = embed(batch)
+        if part.is_complex():
+            part = torch.view_as_real(part.resolve_conj()).flatten(1)
+        part = part.to(self.device, self.dtype)
+        if not part.sum().isfinite():
+            batch.require_finite(part.T)
+        return part

@@ -2,37 +2,45 @@
 
 from __future__ import annotations
 
+import hashlib
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
-import torch
 from torch import Tensor
 
-from fgrad.data import fingerprint
+from fgrad.data import fingerprint, identity
 from fgrad.data.training import Batch, Training
+from fgrad.influence import storing
 from fgrad.influence.fitted import Member
 from fgrad.influence.indexing.store import Part
-from fgrad.influence.methods import Inverse
+from fgrad.influence.methods import METHODS, Inverse
 from fgrad.influence.methods.base import placed
-from fgrad.influence.storing import settings
 
-# A function cannot be hashed, so a loss is known by the rows of these examples, each computed alone.
+# Format 1 knows a loss by the rows of these examples, each computed alone.
 SAMPLES = (0, 1, 2, 3, 16, 64, 256, 1024)
 # damping="auto" is an estimate, which rounding moves.
 _DAMPING_TOLERANCE = 1e-3
+# What method="auto" could choose for an index of format 1.
+_CHOSEN_IN_FORMAT_1 = ("exact", "trak", "ekfac")
 
 
-def part_of(training: Training) -> Part:
-    return Part(training.size, fingerprint.of_data(training))
+def part_of(members: Sequence[Member], training: Training, digest: str) -> Part:
+    """`digest` is of the examples. Where they interact, the same ones in other batches are other data."""
+    for member in members:
+        if sizes := identity.batch_sizes(member.scored.beside(training)):
+            digest = hashlib.blake2b(f"{digest} {sizes}".encode(), digest_size=16).hexdigest()
+            break
+    return Part(training.size, digest)
 
 
 def describe(members: Sequence[Member], dim: int, seed: int) -> dict[str, Any]:
     """All that takes no pass over the data."""
     entries = [
         {
-            "settings": settings(member),
+            "settings": storing.settings(member),
+            "automatic": member.method.automatic,
             "selection": fingerprint.of_selection(member.scored),
             "weights": fingerprint.of_params(member.scored),
             "state": member.method.portable_state(),
@@ -45,15 +53,15 @@ def describe(members: Sequence[Member], dim: int, seed: int) -> dict[str, Any]:
 def describe_data(members: Sequence[Member]) -> dict[str, Any]:
     """Of the scored examples, and of those behind each member's curvature, which `.on` leaves in place."""
     scored = members[0].scored
-    part = part_of(scored)
+    digest = fingerprint.of_data(scored)
 
     def fitted_on(member: Member) -> str | None:
         if not isinstance(member.method, Inverse):
             return None
-        training = member.method.training
-        return part.digest if training.reads(scored.source) else fingerprint.of_data(training)
+        training = member.method.training.origin
+        return digest if training.reads(scored.source) else fingerprint.of_data(training)
 
-    return {"size": part.size, "digest": part.digest, "curvatures": list(map(fitted_on, members))}
+    return {"size": scored.size, "digest": digest, "curvatures": list(map(fitted_on, members))}
 
 
 def check(folder: Path, stored: Mapping[str, Any], now: Mapping[str, Any]) -> None:
@@ -80,13 +88,38 @@ def check_data(folder: Path, stored: Mapping[str, Any], now: Mapping[str, Any]) 
         _refuse(folder, "the data that the curvature was fitted on differs")
 
 
-def restored(members: Sequence[Member], stored: Mapping[str, Any]) -> list[Member]:
+def with_objectives(members: Sequence[Member], stored: Mapping[str, Any]) -> list[Member]:
+    """Scoring the objective that the rows were computed for."""
+    return [
+        member._replace(scored=_as_stored(member.scored, entry))
+        for member, entry in zip(members, stored["members"], strict=True)
+    ]
+
+
+def _as_stored(training: Training, entry: Mapping[str, Any]) -> Training:
+    if storing.is_of_format_1(entry) and identity.kind(training) != "plain":
+        return storing.as_in_format_1(training, is_plain=False)
+    return training
+
+
+def check_losses(folder: Path, members: Sequence[Member], stored: Mapping[str, Any]) -> None:
+    for member, entry in zip(members, stored["members"], strict=True):
+        if "loss" in entry and (change := identity.change(member.scored, entry["loss"])):
+            _refuse(folder, change)
+
+
+def restored(folder: Path, members: Sequence[Member], stored: Mapping[str, Any]) -> list[Member]:
     """With the stored state. A refit can turn a basis at will, and rows of two bases do not multiply."""
     found = []
     for member, entry in zip(members, stored["members"], strict=True):
         if isinstance(method := member.method, Inverse):
-            state = placed(entry["state"], method.space.device)
-            method = method.restored(state, entry["settings"]["damping"])
+            given, origin = entry["settings"], method.training.origin
+            training = _as_stored(origin, entry)
+            is_alike = (given["method"], given["curvature"]) == (method.NAME, method.matrix._name)
+            if is_alike and training is origin:
+                method = method.restored(placed(entry["state"], method.space.device), given["damping"])
+            else:
+                method = storing.restored(folder, entry, training)
         found.append(member._replace(method=method))
     return found
 
@@ -102,20 +135,22 @@ def samples(training: Training) -> list[Batch]:
     return found
 
 
-def check_loss(folder: Path, members: Sequence[Member], stored: Tensor, now: Tensor) -> None:
+def check_samples(folder: Path, members: Sequence[Member], stored: Tensor, now: Tensor) -> None:
     """Judges the rows together, since one alone may be all but zero, and so all rounding."""
-    is_double = all(member.scored.space.dtype.to_real() == torch.float64 for member in members)
-    tolerance = 0.05 if any(m.scored.is_low_precision for m in members) else 1e-6 if is_double else 1e-3
+    tolerance = max(member.scored.tolerance for member in members)
     stored, now = stored.cpu().double(), now.cpu().double()
     if stored.shape != now.shape or not (stored - now).norm() <= tolerance * stored.norm():
-        _refuse(folder, "the loss, or the frozen state that it uses, gives other gradients")
+        _refuse(folder, identity.OTHER_GRADIENTS)
 
 
 def _changes(stored: Mapping[str, Any], now: Mapping[str, Any]) -> Iterator[str]:
     selection = fingerprint.differences("the selected parameters", stored["selection"], now["selection"])
     if change := selection or fingerprint.differences("the weights", stored["weights"], now["weights"]):
         yield change
-    old, new = (_flat(entry["settings"]) for entry in (stored, now))
+    # What fgrad chooses by itself may differ from one release to the next. The stored choice stands.
+    left = [name for name in now["automatic"] if name in _automatic(stored)]
+    left += ["options"] * ("method" in left)
+    old, new = _flat(stored["settings"]), _flat(now["settings"] | {n: stored["settings"][n] for n in left})
     for name in ["method"] if old["method"] != new["method"] else {**old, **new}:
         before, after = old.get(name), new.get(name)
         if name == "damping" and math.isclose(old[name], new[name], rel_tol=_DAMPING_TOLERANCE):
@@ -123,6 +158,16 @@ def _changes(stored: Mapping[str, Any], now: Mapping[str, Any]) -> Iterator[str]
         if before != after:
             label = "the size of the fitted data" if name == "size" else name
             yield f"{label} is {after!r}, but was {before!r}"
+
+
+def _automatic(entry: Mapping[str, Any]) -> list[str]:
+    """Format 1 does not tell, so there it is all that may have been."""
+    given = entry["settings"]
+    if "automatic" in entry or "damping" not in given:
+        return list(entry.get("automatic", ()))
+    name = given["method"]
+    is_chosen = name in _CHOSEN_IN_FORMAT_1 and given["options"].items() <= METHODS[name].OPTIONS.items()
+    return ["damping", *["method"] * is_chosen, *["curvature"] * (given["curvature"] == "ggn")]
 
 
 def _flat(given: Mapping[str, Any]) -> dict[str, Any]:

@@ -6,21 +6,23 @@ import contextlib
 import itertools
 import operator
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from fgrad.data import fingerprint
 from fgrad.data.group import Group
-from fgrad.data.training import Batch, Loss, joint, numerical
+from fgrad.data.training import Loss, joint, numerical
 from fgrad.errors import warn
+from fgrad.influence import storing
 from fgrad.influence.fitted import Fitted, Member
 from fgrad.influence.indexing import identity
 from fgrad.influence.indexing.building import build
 from fgrad.influence.indexing.features import Features, check_methods
-from fgrad.influence.indexing.store import MANIFEST, Part, Store, holds_index, locked
+from fgrad.influence.indexing.store import MANIFEST, Store, holds_index, locked
 from fgrad.influence.queries import Reduction, as_one, check_reduction
 from fgrad.influence.ranking import TopK, best_of, check_k, merged
 from fgrad.io import StorageError
@@ -56,32 +58,39 @@ def index(fitted: Fitted, path: str | os.PathLike[str], *, dim: int = 4096, seed
         # A finished index is only read, so it needs no lock and may lie on a read-only disk.
         if group.rank == 0 and not (holds_index(folder) and Store.open(folder).parts):
             stack.enter_context(locked(folder))
-        samples = identity.samples(training)
         is_new = group.gather(group.rank == 0 and not holds_index(folder))[0]
+        now["data"] = identity.describe_data(members) if is_new else None
         if is_new:
-            now["data"] = identity.describe_data(members)
-            _create(folder, members, now, samples)
+            _create(folder, members, now)
         store = Store.open(folder)
         stored = store.read_fit()
         identity.check(folder, stored, now)
-        data = now.get("data") or identity.describe_data(members)
-        identity.check_data(folder, stored["data"], data)
-        features = Features(identity.restored(members, stored), dim, seed)
-        rows = torch.cat([features.rows(sample) for sample in samples])
-        identity.check_loss(folder, members, stored["samples"], rows)
+        identity.check_data(folder, stored["data"], now["data"] or identity.describe_data(members))
+        members = identity.with_objectives(members, stored)
+        training = members[0].scored
+        if not is_new:
+            identity.check_losses(folder, members, stored)
+        features = Features(identity.restored(folder, members, stored), dim, seed)
+        if "samples" in stored:
+            rows = torch.cat([features.rows(sample, False) for sample in identity.samples(training)])
+            identity.check_samples(folder, members, stored["samples"], rows)
         if not store.parts:
-            store = build(store, features, training, Part(data["size"], data["digest"]))
-        largest = int(rows.norm(dim=1).argmax())
-        return Index(store, features, samples[largest], rows[largest : largest + 1])
+            for member in members:  # ranks without a shard take part too
+                member.scored.objective.prepare()
+            part = identity.part_of(members, training, stored["data"]["digest"])
+            store = build(store, features, training, part)
+        return Index(store, features)
 
 
-def _create(folder: Path, members: Sequence[Member], now: Mapping[str, Any], samples: list[Batch]) -> None:
-    features, group = Features(members, now["dim"], now["seed"]), members[0].scored.group
-    parts = [features.parts(sample) for sample in samples]
-    if group.rank == 0:
-        rows = torch.cat([torch.cat(row, 1) for row in parts])
-        Store.create(folder, {**now, "samples": rows}, [part.shape[1] for part in parts[0]], rows.dtype)
-    group.barrier()
+def _create(folder: Path, members: Sequence[Member], now: dict[str, Any]) -> None:
+    features, training = Features(members, now["dim"], now["seed"]), members[0].scored
+    for member, entry in zip(members, now["members"], strict=True):
+        entry["loss"] = storing.of_loss(member.scored)
+    widths = features.widths(training.first())
+    if training.group.rank == 0:
+        has_self_scores = any(entry["loss"]["objective"] != "plain" for entry in now["members"])
+        Store.create(folder, now, widths, features.dtype, has_self_scores)
+    training.group.barrier()
 
 
 class Index:
@@ -96,8 +105,8 @@ class Index:
     Index('...', method="dot", 3 examples, rows of 3 numbers)
     """
 
-    def __init__(self, store: Store, features: Features, sample: Batch, sample_row: Tensor) -> None:
-        self._store, self._features, self._sample, self._sample_row = store, features, sample, sample_row
+    def __init__(self, store: Store, features: Features) -> None:
+        self._store, self._features = store, features
         self._training = features.members[0].scored
 
     @property
@@ -153,7 +162,11 @@ class Index:
         tensor([25.,  1.])
         """
         units = self._features.units(self._store.widths)
-        columns = ((start, _finite((rows.square() @ units)[None], start)) for start, rows in self._rows())
+
+        def of_rows(rows: Tensor) -> Tensor:
+            return rows[:, -1] if self._store.has_self_scores else rows.square() @ units
+
+        columns = ((start, _finite(of_rows(rows)[None], start)) for start, rows in self._rows())
         return self._joined(columns, 1)[0]
 
     @joint
@@ -170,13 +183,17 @@ class Index:
         range(2, 5)
         """
         training, folder = self._training.on(data), self._store.folder
-        self._check_loss()
+        members = self._features.members
+        for member in members:
+            member.scored.check_unchanged()
+            member.scored.objective.prepare()
         with contextlib.ExitStack() as stack:
             self._reopened()  # before the lock, which would make a deleted folder anew
             if self._group.rank == 0:
                 stack.enter_context(locked(folder))
             self._group.barrier()
-            store, part = self._reopened(), identity.part_of(training)  # others may have appended
+            store = self._reopened()  # others may have appended
+            part = identity.part_of(members, training, fingerprint.of_data(training))
             if any(theirs != part for theirs in self._group.gather(part)):
                 raise ValueError("The ranks append different data. Give every rank all of it.")
             is_known = part in store.parts
@@ -195,8 +212,9 @@ class Index:
     def __repr__(self) -> str:
         members, store = self._features.members, self._store
         fit = f'method="{members[0].method.NAME}"' if len(members) == 1 else f"{len(members)} members"
-        extent = f"{counted(len(self), 'example')}, rows of {counted(store.width, 'number')}"
-        return f"Index({str(store.folder)!r}, {fit}, {extent})"
+        extent = f"{counted(len(self), 'example')}, rows of {counted(sum(store.widths), 'number')}"
+        notes = "".join(f"\n{note}" for note in self._training.objective.describe())
+        return f"Index({str(store.folder)!r}, {fit}, {extent}){notes}"
 
     def _reopened(self) -> Store:
         store = Store.open(self._store.folder)
@@ -206,17 +224,9 @@ class Index:
             )
         return store
 
-    def _check_loss(self) -> None:
-        """What the loss closes over can change at any time."""
-        features = self._features
-        identity.check_loss(
-            self._store.folder, features.members, self._sample_row, features.rows(self._sample)
-        )
-
     def _vectors(self, queries: Any, measure: Loss | None, reduction: Reduction) -> Tensor:
         """(Q, width)"""
         check_reduction(reduction)
-        self._check_loss()
         members = self._features.members
         batches = zip(*(member.scored.of_queries(queries, measure) for member in members), strict=True)
         if reduction:
@@ -234,7 +244,10 @@ class Index:
     def _columns(self, vectors: Tensor) -> Iterator[tuple[int, Tensor]]:
         for start, rows in self._rows():
             for part in pieces(len(rows), len(vectors), rows.device):
-                yield start + part.start, _finite(vectors @ rows[part].T, start + part.start)
+                yield (
+                    start + part.start,
+                    _finite(vectors @ rows[part, : vectors.shape[1]].T, start + part.start),
+                )
 
     def _joined(self, columns: Iterator[tuple[int, Tensor]], count: int) -> Tensor:
         whole = torch.zeros(count, len(self), dtype=self._store.dtype, device=self._features.device)

@@ -21,7 +21,7 @@ from fgrad.io import StorageError
 from fgrad.io.atomic import replacing
 from fgrad.tree.display import quoted
 
-VERSION = 1
+VERSION = 2
 MANIFEST, FIT, LOCK = "index.safetensors", "index-fit.safetensors", "index.lock"
 # Of a new index's shards. Each is held whole, and is the most work that a crash loses.
 MAX_SHARD_ROWS, MAX_SHARD_BYTES = 4096, 2**24
@@ -61,13 +61,18 @@ class Store:
     dtype: torch.dtype
     shard_size: int
     parts: list[Part]
+    version: int
+    has_self_scores: bool  # as one more number at the end of each row
 
     @classmethod
-    def create(cls, folder: Path, fit: Any, widths: list[int], dtype: torch.dtype) -> None:
+    def create(
+        cls, folder: Path, fit: Any, widths: list[int], dtype: torch.dtype, has_self_scores: bool
+    ) -> None:
         io.save(folder / FIT, fit)
         most = max(min(MAX_SHARD_ROWS, MAX_SHARD_BYTES // max(sum(widths) * dtype.itemsize, 1)), 1)
         # A power of two, so that the usual batches need no cutting.
-        cls(folder, _digest_of(folder / FIT), widths, dtype, 2 ** (most.bit_length() - 1), [])._save()
+        shard_size = 2 ** (most.bit_length() - 1)
+        cls(folder, _digest_of(folder / FIT), widths, dtype, shard_size, [], VERSION, has_self_scores)._save()
 
     @classmethod
     def open(cls, folder: Path) -> Store:
@@ -86,7 +91,14 @@ class Store:
             raise StorageError(f"{path} is damaged: its entries do not describe an index. {_REMEDY}")
         parts = [Part(*part) for part in found["parts"]]
         store = cls(
-            folder, found["fit"], found["widths"], _DTYPES[found["dtype"]], found["shard_size"], parts
+            folder,
+            found["fit"],
+            found["widths"],
+            _DTYPES[found["dtype"]],
+            found["shard_size"],
+            parts,
+            found["version"],
+            found.get("self_scores", False),
         )
         for _, shard in store.finished():
             store._check_size(shard, _size_of(folder / shard.name))
@@ -97,7 +109,8 @@ class Store:
         if _digest_of(path) != self.fit:
             raise StorageError(f"{path} is damaged, or is not the file that {MANIFEST} describes. {_REMEDY}")
         found = io.load(path)
-        if not isinstance(found, dict) or set(found) != {"dim", "seed", "data", "members", "samples"}:
+        entries = {"dim", "seed", "data", "members", *["samples"] * (self.version == 1)}
+        if not isinstance(found, dict) or set(found) != entries:
             raise StorageError(f"{path} does not hold the fit of an index. {_REMEDY}")
         return found
 
@@ -107,7 +120,8 @@ class Store:
 
     @property
     def width(self) -> int:
-        return sum(self.widths)
+        """Of a stored row."""
+        return sum(self.widths) + self.has_self_scores
 
     def shards(self, part: Part) -> Iterator[Shard]:
         for number, start in enumerate(range(0, part.size, self.shard_size)):
@@ -168,14 +182,17 @@ class Store:
     def _save(self) -> None:
         manifest = {
             "kind": _KIND,
-            "version": VERSION,
+            "version": self.version,
             "fit": self.fit,
             "widths": self.widths,
             "dtype": str(self.dtype).removeprefix("torch."),
             "shard_size": self.shard_size,
             "parts": [list(part) for part in self.parts],
         }
-        io.save(self.folder / MANIFEST, manifest)
+        io.save(
+            self.folder / MANIFEST,
+            manifest | ({"self_scores": self.has_self_scores} if self.version > 1 else {}),
+        )
 
 
 def holds_index(folder: Path) -> bool:
@@ -276,6 +293,7 @@ def _is_valid(manifest: dict[str, Any]) -> bool:
                 all(map(_is_count, [manifest.get("version"), manifest.get("shard_size"), *widths]))
                 and _is_digest(fit)
                 and dtype in _DTYPES
+                and type(manifest.get("self_scores", False)) is bool
                 and all(
                     type(p) is list and len(p) == 2 and _is_count(p[0]) and _is_digest(p[1]) for p in parts
                 )

@@ -72,6 +72,7 @@ class Method:
     def __init__(self, training: Training, options: Mapping[str, Any]) -> None:
         self.training, self.space, self.options = training, training.space, {**self.OPTIONS, **options}
         self.state: State = {}
+        self.automatic: list[str] = []  # the settings that the user left to fgrad
 
     def needed_bytes(self) -> int:
         return self.query_bytes()

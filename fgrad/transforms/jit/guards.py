@@ -17,7 +17,7 @@ import queue
 import sys
 import types
 import weakref
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -245,7 +245,7 @@ class Survey:
         test = is_same(item) if is_opaque else comparisons.is_like(item)
         self._places[key] = place = self._add(part, item, test)
         if is_opaque:
-            for shared in _shared_by_models(item):
+            for shared in self._shared(item):
                 if _is_used_up(shared):
                     self.iterator = self.iterator or f"{type(shared).__name__} in the model"
                 else:
@@ -256,6 +256,9 @@ class Survey:
         parts = [_Part(place, get, name, is_internal, uses) for get, name, uses in self._parts(item, label)]
         self._attributes(place, item, label, is_internal, is_built=is_built)
         self._pending += parts
+
+    def _shared(self, item: Any) -> Iterable[Any]:
+        return _shared_by_models(item)
 
     def _parts(self, item: Any, label: str) -> Iterator[tuple[Step, str, Uses]]:
         if isinstance(item, SEQUENCES):
