@@ -147,16 +147,14 @@ class Problem:
             tracked = [scope.track(tensor) for tensor in self.params.marked]
             if scope.keeps_graph:
                 plan.add(SMOOTH)
-            tensors = self.examples.pick(group)
+            tensors, axes = self.examples.stacks(group)
             with _torch.VmapLevel(len(group)) as level:
                 tape = Tape(level, [*tracked, *tensors], plan)
                 with level.suspended():
                     leaves = [_enter_leaf(tape, index, tensor) for index, tensor in enumerate(tracked)]
                 given = [
                     _enter_batch(tape, index, tensor, axis)
-                    for index, (tensor, axis) in enumerate(
-                        zip(tensors, self.examples.axes, strict=True), len(tracked)
-                    )
+                    for index, (tensor, axis) in enumerate(zip(tensors, axes, strict=True), len(tracked))
                 ]
                 result = tape.run(
                     lambda: settled(self.evaluate(leaves, self.examples.mapped(given, group, tape)))

@@ -170,6 +170,10 @@ class Examples(Batch):
         columns = {slot: type(values)(values[i] for i in indices) for slot, values in self._columns.items()}  # type: ignore[call-arg]
         return self.arguments(tensors, self._shared_lists | columns)[0]
 
+    def stacks(self, group: Indices) -> tuple[list[Tensor], Sequence[int | None]]:
+        """What a vectorised pass maps over, and where each tensor keeps its axis of size 1."""
+        return self.pick(group), self.axes
+
     def mapped(self, tensors: Sequence[Tensor], group: Indices, watcher: MapWatcher) -> tuple[Any, ...]:
         """The loss's arguments for a vectorised pass."""
         columns: dict[int, Any] = {}

@@ -27,7 +27,8 @@ def per_example_values(
     count = len(leaves)
 
     def together(group: Indices, plan: Plan) -> Tree | Outcome:
-        tensors = [*leaves, *examples.pick(group)]
+        stacks, axes = examples.stacks(group)
+        tensors = [*leaves, *stacks]
         with _torch.VmapLevel(len(group)) as level:
             watcher = MapWatcher(level, tensors, plan)
 
@@ -36,7 +37,7 @@ def per_example_values(
                     return watcher.spread(tensor) if Copy(index) in plan else tensor
                 return level.wrap(tensor.clone().unsqueeze(axis + 1))
 
-            given = list(map(enter, range(len(tensors)), tensors, [*[None] * count, *examples.axes]))
+            given = list(map(enter, range(len(tensors)), tensors, [*[None] * count, *axes]))
             batch = examples.mapped(given[count:], group, watcher)
             result = watcher.run(lambda: function(params.like_marked(given[:count]), *batch))
         return result if isinstance(result, Outcome) else map_tensor_leaves(level.unwrap, result)

@@ -83,6 +83,10 @@ class Batch:
             for tensor, axis in zip(self.tensors, self.axes, strict=True)
         ]
 
+    def alike(self, examples: range) -> list[Indices] | None:
+        """The groups of examples that can be mapped together, if they are known to differ in shape."""
+        return None
+
     def made_up(self) -> Self:
         """For an empty batch, one example of zeros, which shows the shapes of the results."""
         twin = copy.copy(self)
@@ -140,7 +144,7 @@ class Batch:
         for slot, (leaf, axis) in enumerate(zip(self._leaves, self._leaf_axes, strict=True)):
             if axis is None or isinstance(leaf, (Tensor, np.ndarray, str, bytes, *_CODE)):
                 continue
-            if any(_length(part, axis) == self.size for part in (leaf, *_held_arrays(leaf))):
+            if any(_length(part, axis) == self.size for part in (leaf, *held_arrays(leaf))):
                 raise TypeError(
                     f"{self._name(slot)} is {describe(leaf)}, which seems to hold all {self.size} examples "
                     "but cannot be split. Pass tensors or NumPy arrays, in dicts, tuples, dataclasses or a "
@@ -183,13 +187,13 @@ def _pick_nested(tensor: Any, indices: Indices, layouts: dict[int, Tensor]) -> T
     return picked  # type: ignore[no-any-return]
 
 
-def _held_arrays(item: object, depth: int = 6) -> Iterator[Any]:
+def held_arrays(item: object, depth: int = 6) -> Iterator[Any]:
     """In its attributes, and theirs. An object and its `__dict__` are a step each."""
     for _, child in itertools.islice(children(item), 100) if depth else ():
         if isinstance(child, (Tensor, np.ndarray)):
             yield child
         elif not isinstance(child, (str, int, float, *_CODE)):
-            yield from _held_arrays(child, depth - 1)
+            yield from held_arrays(child, depth - 1)
 
 
 def _length(item: Any, axis: int) -> int | None:

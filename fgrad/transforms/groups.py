@@ -51,8 +51,10 @@ def cover(
     function = lasting(function)
     plan = _remembered_plan(function)
     done: Coverage[T] = Coverage()
-    pending: list[Indices] = [examples]
-    looped: list[int] = []
+    alike = batch.alike(examples)
+    least = _PASS_COST if alike and loop_is_cheap else 0
+    pending = [group for group in alike or [examples] if len(group) >= least]
+    looped = [index for group in alike or () if len(group) < least for index in group]
     # In turns of the loop: what passes may still cost beyond the turns that they save.
     allowance = _FREE_PASSES * _PASS_COST + len(examples) // 4
     bug: Exception | None = None
@@ -99,6 +101,8 @@ def cover(
     if looped:
         done.groups.append(sorted(looped))
         done.results.append(in_loop(done.groups[-1]))
+    if alike:  # the loop is the usual way for such examples, and no news
+        done.loop_reason = None
     if bug:
         bug.add_note(
             "The plain loop runs, so this is a bug in fgrad and no fault of your code. Please report it."
