@@ -200,6 +200,7 @@ def test_a_measure_that_ignores_params_is_reported():
 @pytest.mark.parametrize(("is_long", "is_wanted"), [(True, True), (True, False), (False, True)])
 def test_only_long_work_shows_progress(is_long, is_wanted, monkeypatch, capsys):
     monkeypatch.setattr(progress, "QUIET_SECONDS", 0 if is_long else 600)
+    monkeypatch.setattr("sys.stderr.isatty", lambda: True)
     fit(linear, torch.ones(3), torch.eye(3), method="dot", batch_size=1, progress=is_wanted).self_influence()
     assert ("1/3" in capsys.readouterr().err) == (is_long and is_wanted)
 
