@@ -297,7 +297,7 @@ class EmpiricalFisher(SumOfSquares):
     def _columns_of(
         self, batch: Batch, columns: Columns, seed: int, keeps_factors: bool
     ) -> Iterator[Gradients]:
-        yield self._training.objective.fisher_columns(self._training, batch, keeps_factors)
+        yield batch.scaled(self._training.objective.fisher_columns(self._training, batch, keeps_factors), 0.5)
 
     def _of_batch(self, batch: Batch) -> Multiply:
         [gradients] = self._columns_of(batch, None, 0, False)

@@ -92,7 +92,7 @@ def _hessian_of(function: Callable[..., Tensor], training: Training, batch: Batc
     activations = Activations(function, training, batch)
 
     def total(leaves: list[Tensor]) -> tuple[Tensor, None]:
-        return activations.values(leaves).sum(), None
+        return batch.weighed(activations.values(leaves)).sum(), None
 
     def gradient(leaves: list[Tensor]) -> tuple[list[Tensor], None]:
         found = differentiate(total, leaves, [])[2]
@@ -106,9 +106,10 @@ def _hessian_of(function: Callable[..., Tensor], training: Training, batch: Batc
         products = torch.cat([space.extract(for_each(pull, space.embed(part))) for part in parts])
         if not products.sum().isfinite() and vectors.isfinite().all():
             training.of_loss(batch)  # names the example, if its gradient is at fault
+            first, last = training.data.sampling.indices([batch.start, batch.start + batch.examples.size - 1])
             raise FloatingPointError(
-                f"The second derivatives are not finite for one of the training examples {batch.start} to "
-                f"{batch.start + batch.examples.size - 1}. Look for a norm, root or power at zero."
+                f"The second derivatives are not finite for one of the training examples {first} to "
+                f"{last}. Look for a norm, root or power at zero."
             )
         return products
 

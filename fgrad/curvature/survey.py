@@ -64,11 +64,12 @@ def survey(training: Training, cutting: Cutting) -> int:
         )
     strays = [stray for _, _, stray, _ in findings if stray is not None]
     if strays or (all(are_alike for *_, are_alike in findings) and uses_data(training, cutting)):
+        first, other = training.data.sampling.indices([0, min(strays, default=0)])
         raise _refusal(
             cutting,
             "Part of the loss depends on both the data and the parameters, but not through "
             f"{'the marked outputs' if cutting.by_name else 'a standard loss'}"
-            + (f" (it differs between examples 0 and {min(strays)})" if strays else ""),
+            + (f" (it differs between examples {first} and {other})" if strays else ""),
         )
     return width
 

@@ -3,53 +3,93 @@
 from __future__ import annotations
 
 import copy
+import functools
 import itertools
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader
 
-from fgrad import _torch, tree
-from fgrad.data.loaders import OrderedLoader, as_examples
+from fgrad import _torch
+from fgrad.data.forms import DEFAULT_BATCH_SIZE, plain_form
+from fgrad.data.loaders import OrderedLoader
+from fgrad.data.rows import Template
+from fgrad.data.sampling import Sampling
 from fgrad.errors import tolerating
 from fgrad.per_example.examples import Examples
 from fgrad.transforms.axes import Axes, chunks
-from fgrad.tree.core import describe
-
-DEFAULT_BATCH_SIZE = 256
 
 
 class Data:
-    """`role` is the argument's name, for errors. `size` is None until a stream has been read once."""
+    """`role` is the argument's name, for errors. `size` is None until a stream has been read once.
 
-    def __init__(self, source: Any, role: str, in_axes: Axes, batch_size: int | None) -> None:
+    Examples are counted by position: those that a sampler never draws are left out, and `sampling` leads back
+    to the dataset. Queries are all read, though. `dtype` is what Python's floats become.
+    """
+
+    def __init__(
+        self,
+        source: Any,
+        role: str,
+        in_axes: Axes,
+        batch_size: int | None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
         self._role, self._in_axes, self._batch_size = role, in_axes, batch_size
         self._source: Iterable[Examples]
         self.size: int | None
         self._versions: list[tuple[Tensor, int]] = []
         self.has_own_batches = batch_size is not None or isinstance(source, DataLoader)
-        _check_form(source, role)
-        if is_dataset(source):
-            if any(axis != 0 for axis in tree.leaves(in_axes, lambda axis: axis is None)):
-                raise ValueError(
-                    f"{role} is a Dataset, whose examples are stacked on axis 0, but in_axes is {in_axes}. "
-                    "Pass a DataLoader with a collate_fn that makes such batches."
-                )
-            source = DataLoader(source, DEFAULT_BATCH_SIZE)
-        if isinstance(source, DataLoader):
-            self._source = loader = OrderedLoader(source, role, in_axes, batch_size)
-            self.size = loader.size
-        else:
-            whole = as_examples(source, in_axes)
-            self._source, self.size = [whole], whole.size
+        self._sampling: Sampling | None = None
+        self.is_drawn: Tensor | None = None  # for each query, unless all are
+        form = plain_form(source, role, in_axes, dtype)
+        if isinstance(form, Examples):
+            self._source, self.size = [form], form.size
             self._batch_size = batch_size or DEFAULT_BATCH_SIZE
-            self._versions = [(t, _torch.version(t)) for t in whole.tensors if not t.is_inference()]
+            self._versions = [(t, _torch.version(t)) for t in form.tensors if not t.is_inference()]
+        else:
+            loader = OrderedLoader(form, role, in_axes, batch_size)
+            if role == "queries" and (drawn := loader.sampling) is not None and drawn.size:
+                loader = loader.of_whole_dataset()
+                if drawn.size < drawn.length:
+                    self.is_drawn = drawn.placed(torch.ones(drawn.size, dtype=torch.bool, device="cpu"))
+            self._source, self.size, self._sampling = loader, loader.size, loader.sampling
         self._check_not_empty()
 
+    @property
+    def sampling(self) -> Sampling:
+        return self._sampling or Sampling(self.size or 0)
+
+    @property
+    def length(self) -> int | None:
+        """Of the dataset."""
+        return self.size and self.sampling.length
+
+    @property
+    def loader(self) -> OrderedLoader | None:
+        return self._source if isinstance(self._source, OrderedLoader) else None
+
+    @property
+    def in_memory(self) -> Examples | None:
+        return None if self.loader else next(iter(self._source))
+
+    @functools.cached_property
+    def _weights(self) -> Tensor | None:
+        return self.sampling.weights()
+
+    @property
+    def is_weighted(self) -> bool:
+        return self._weights is not None
+
+    def weights(self, start: int, size: int) -> Tensor | None:
+        """How much a sampler makes these examples count, if not all alike. The mean over all is 1."""
+        return None if self._weights is None else self._weights[start : start + size]
+
     def __iter__(self) -> Iterator[tuple[int, Examples]]:
-        """Each batch, after the index of its first example."""
+        """Each batch, after the position of its first example."""
         count = 0
         for examples in self._source:
             for chunk in chunks(examples.size, self._batch_size):
@@ -63,6 +103,20 @@ class Data:
         self.size = count
         self._check_not_empty()
 
+    def completed(self, source: Any, role: str, has_measure: bool = False) -> Any:
+        """Other examples, which may be one row, or rows that need the collate function of these."""
+        return (
+            source if isinstance(source, DataLoader) else self._template.completed(source, role, has_measure)
+        )
+
+    @functools.cached_property
+    def _template(self) -> Template:
+        if (loader := self.loader) is None:
+            return Template(next(iter(self))[1], self._in_axes, [], None, None)
+        every = loader.chunks()
+        batch = next(iter(self))[1] if every is None else next(loader.read(every[:1]))
+        return Template(batch, self._in_axes, loader.first_item, loader.reader.collate_fn, loader.batch_size)
+
     def for_digest(self) -> Data:
         """The same examples at one fixed batch size, which decides how a loader pads."""
         if any(_torch.version(tensor) != version for tensor, version in self._versions):
@@ -73,7 +127,7 @@ class Data:
         other = copy.copy(self)
         other._batch_size = DEFAULT_BATCH_SIZE
         if isinstance(self._source, OrderedLoader):
-            other._source = self._source.resized(DEFAULT_BATCH_SIZE)
+            other._source = self._source.for_digest(DEFAULT_BATCH_SIZE)
         return other
 
     def spread(self, least: int = 1) -> Examples:
@@ -84,8 +138,7 @@ class Data:
         source = self._source
         if not isinstance(source, OrderedLoader):
             [examples] = source
-            rows = _evenly(chunks(examples.size, self._batch_size), least)
-            return examples.part(rows)
+            return examples.part(_evenly(chunks(examples.size, self._batch_size), least))
         if (every := source.chunks()) is not None:
             # Examples that the loader never puts together may not fit together, as with sorted lengths.
             with tolerating():
@@ -121,8 +174,16 @@ class Data:
         if ranks == 1 or not isinstance(loader, OrderedLoader) or (every := loader.chunks()) is None:
             yield from itertools.islice(self, rank, None, ranks)
         elif own := every[rank::ranks]:
-            for chunk, examples in zip(own, loader.read(own), strict=True):
-                yield chunk.start, examples
+            yield from zip((chunk.start for chunk in own), loader.read(own), strict=True)
+
+    def holding(self, indices: range) -> Iterator[tuple[int, Examples]]:
+        """Of a sampled dataset, the batches that have any of these indices."""
+        order = self.sampling.order
+        assert order is not None
+        assert self.loader is not None
+        is_wanted = (order >= indices.start) & (order < indices.stop)
+        own = [chunk for chunk in self.loader.chunks() or () if is_wanted[chunk.start : chunk.stop].any()]
+        return zip((chunk.start for chunk in own), self.loader.read(own), strict=True)
 
     def _check_not_empty(self) -> None:
         if self.size == 0:
@@ -133,24 +194,3 @@ def _evenly(batches: list[range], least: int) -> list[int]:
     """As many indices as a batch has."""
     places = np.linspace(0, batches[-1][-1], max(len(batches[0]), least))
     return sorted({round(place) for place in places.tolist()})
-
-
-def is_dataset(source: Any) -> bool:
-    if isinstance(source, (Tensor, np.ndarray, tuple, list, Mapping, str)):
-        return False
-    # Hugging Face's datasets, among others, follow the protocol without inheriting.
-    return isinstance(source, Dataset) or (hasattr(source, "__getitem__") and hasattr(source, "__len__"))
-
-
-def _check_form(source: Any, role: str) -> None:
-    if isinstance(source, Iterator) and not isinstance(source, Dataset):
-        raise TypeError(
-            f"{role} is {describe(source)}, a one-shot iterator, which reading would use up. "
-            "Pass the tensors, Dataset or DataLoader that it comes from."
-        )
-    if isinstance(source, list) and source and all(isinstance(s, (tuple, list, Mapping)) for s in source):
-        raise TypeError(
-            f"{role} is a list of containers, which can mean three things. For examples, pass "
-            f"DataLoader({role}, 256); for batches, DataLoader({role}, batch_size=None); "
-            f"for the loss's arguments, tuple({role})."
-        )

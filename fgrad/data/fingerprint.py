@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from fgrad import tree
+from fgrad.data.collated import Collated
 from fgrad.per_example.examples import Examples
 from fgrad.tree.display import quoted
 
@@ -27,8 +28,8 @@ def _bytes(tensor: Tensor) -> Any:
     return flat.view(torch.uint8).reshape(len(values), flat.nbytes // max(len(values), 1)).numpy()
 
 
-def _new() -> hashlib.blake2b:
-    return hashlib.blake2b(digest_size=16)
+def _new(content: bytes = b"") -> hashlib.blake2b:
+    return hashlib.blake2b(content, digest_size=16)
 
 
 def of_tensor(tensor: Tensor) -> str:
@@ -54,6 +55,9 @@ def of_selection(training: Training) -> dict[str, str]:
 
 def of_batch(examples: Examples) -> list[bytes]:
     """One for each example. Only padding makes it depend on the batch."""
+    if isinstance(examples, Collated):
+        each = map(examples.contents, range(examples.size))
+        return [_new(repr([*map(of_tensor, tensors), *plain]).encode()).digest() for tensors, plain in each]
     shared, parts = _new(), []
     for tensor, axis in zip(examples.pick(range(examples.size)), examples.axes, strict=True):
         shared.update(
@@ -80,7 +84,11 @@ def of_batches(batches: Iterable[Examples]) -> str:
 
 
 def of_data(training: Training) -> str:
-    return of_batches(examples for _, examples in training.data.for_digest())
+    digest = of_batches(examples for _, examples in training.data.for_digest())
+    if (sampling := training.data.sampling).order is None and sampling.weights() is None:
+        return digest
+    drawn = [None if tensor is None else of_tensor(tensor) for tensor in (sampling.order, sampling.weights())]
+    return _new(repr([digest, sampling.length, *drawn]).encode()).hexdigest()
 
 
 def directions(training: Training) -> Tensor:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,12 +16,23 @@ from fgrad.per_example.terms import Common, Dense
 from fgrad.transforms.axes import chunks
 
 
-class Gradients:
-    """Of the examples from index `start` on. `noun` is what errors call one of them."""
+class Noun(NamedTuple):
+    """What errors call an example. `order` has its index in the dataset, unless that is its position."""
 
+    word: str
+    order: Tensor | None = None
+
+    def of(self, position: int) -> str:
+        return f"{self.word} {position if self.order is None else int(self.order[position])}"
+
+
+class Gradients:
+    """Of the examples from position `start` on."""
+
+    undrawn = 0  # queries that a sampler leaves out, which are zero
     has_factors = True  # else `cross` and `dot` are far cheaper than `leaves`
 
-    def __init__(self, space: Space, leaves: Sequence[LeafGrads], start: int, noun: str) -> None:
+    def __init__(self, space: Space, leaves: Sequence[LeafGrads], start: int, noun: Noun) -> None:
         self.space, self.leaves, self.start, self.noun = space, leaves, start, noun
         self.size = leaves[0].size
         self.stop = start + self.size
@@ -85,8 +97,8 @@ class Gradients:
         if not is_finite.all():
             index = self.start + int(is_finite.int().argmin())
             raise FloatingPointError(
-                f"The gradient of {self.noun} {index} is not finite, or so large that its products overflow. "
-                "Look for NaN or inf in that example, or run fgrad.check on it."
+                f"The gradient of {self.noun.of(index)} is not finite, or so large that its products "
+                "overflow. Look for NaN or inf in that example, or run fgrad.check on it."
             )
         return values
 

@@ -142,6 +142,7 @@ def _change_of_values(training: Training, stored: Mapping[str, Any], old: Tensor
         return None
     place = int((new - old).abs().nan_to_num(torch.inf).argmax()) if old.shape == new.shape else 0
     what = "batch" if training.objective.depends_on_batches else "example"
+    place = training.data.sampling.indices([place])[0] if what == "example" else place
     return f"the loss, or the frozen state that it uses, gives another value for {what} {place:,}"
 
 

@@ -1,192 +1,253 @@
-"""Reading a Dataset or a DataLoader in dataset order, with no effect on it or on the global generator."""
+"""Reading what a DataLoader trains on in a fixed order, with no effect on it or on the global generators."""
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence, Sized
-from dataclasses import dataclass
-from typing import Any
+import copy
+import dataclasses
+import functools
+import itertools
+import traceback
+from collections.abc import Generator, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import torch
-from torch.utils import data as torch_data
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import BatchSampler, DataLoader, IterableDataset
 
 from fgrad import tree
+from fgrad.data.checksums import changed, checksum
+from fgrad.data.collated import Collated
+from fgrad.data.reading import Index, Read, Reader, Stream, Task, as_examples
+from fgrad.data.sampling import Sampling, of_sampler
+from fgrad.errors import is_out_of_memory, summary, tolerating
 from fgrad.per_example.examples import Examples
-from fgrad.transforms.axes import Axes, chunks
-from fgrad.transforms.generators import Generators
+from fgrad.transforms.axes import Axes, Indices, chunks
 
 
-def as_examples(batch: Any, in_axes: Axes) -> Examples:
-    """A tuple or list is spread over the loss's arguments. Anything else is one argument."""
-    return Examples(tuple(batch) if isinstance(batch, (tuple, list)) else (batch,), in_axes)
+class _Seen(NamedTuple):
+    """What the first reading of a batch has shown."""
+
+    checksum: int
+    can_slice: bool
+    may_draw: bool
+
+
+def plain_loader(loader: Any, role: str) -> DataLoader[Any]:
+    # Accelerate's loaders, which a transformers Trainer has too, only deal out batches and move them.
+    while type(loader).__iter__.__module__.startswith("accelerate.") and hasattr(loader, "base_dataloader"):
+        loader = loader.base_dataloader
+    if type(loader).__iter__ is not DataLoader.__iter__:
+        raise TypeError(
+            f"{role} is a {type(loader).__name__} with an __iter__ of its own, which reading its "
+            "dataset in order would skip. Pass a plain DataLoader, with that code in its collate_fn."
+        )
+    plain: DataLoader[Any] = loader
+    return plain
 
 
 class OrderedLoader:
-    """Batches like those of the user's loader, but of the whole dataset and in its order."""
+    """Batches like those of the user's loader, with each example that it draws once.
 
-    def __init__(self, loader: DataLoader[Any], role: str, in_axes: Axes, batch_size: int | None) -> None:
-        self._loader, self._role, self._in_axes = loader, role, in_axes
-        if type(loader).__iter__ is not DataLoader.__iter__:
-            raise TypeError(
-                f"{role} is a {type(loader).__name__} with an __iter__ of its own, which reading its "
-                "dataset in order would skip. Pass a plain DataLoader, with that code in its collate_fn."
-            )
-        batches: Any = loader.batch_sampler
-        is_stream = isinstance(loader.dataset, IterableDataset)
-        if is_stream and loader.num_workers > 1:
+    `sampling` is None for a stream or ready-made batches, whose examples cannot be picked.
+    """
+
+    def __init__(self, loader: Any, role: str, in_axes: Axes, batch_size: int | None) -> None:
+        self._loader = loader = plain_loader(loader, role)
+        dataset, batches = loader.dataset, loader.batch_sampler
+        if type(dataset).__module__.startswith("accelerate."):  # one process's share of a stream
+            dataset = dataset.dataset
+        self.reader = Reader(dataset, loader.collate_fn, role, in_axes, loader.worker_init_fn)
+        if batches is None and isinstance(loader.sampler, BatchSampler):
+            batches, self.reader.takes_lists = loader.sampler, True
+        self.reader.is_ready_made = batches is None
+        self.own_batch_size: int | None = _batch_size(batches)
+        self.batch_size, self._is_resized = batch_size or self.own_batch_size, batch_size is not None
+        self.sampling: Sampling | None = None
+        self.is_stream = isinstance(dataset, IterableDataset)
+        if self.is_stream and loader.num_workers > 1:
             raise ValueError(
                 f"{role} reads an IterableDataset with {loader.num_workers} workers, which mix up the order "
                 "of its examples. Use num_workers=0 or 1."
             )
-        if not is_stream:
-            self._check_sampling(batches.sampler if type(batches) is torch_data.BatchSampler else batches)
-        # Without a batch sampler, each item of the dataset is a batch already.
-        self._batch_size = None if batches is None else batch_size or batches.batch_size
-        self._is_indexed = not is_stream and batches is not None
+        if not self.is_stream and batches is not None:
+            self.sampling = of_sampler(batches, True, dataset, role)
+        elif not self.is_stream and not of_sampler(loader.sampler, False, dataset, role).is_plain:
+            raise ValueError(
+                f"{role} holds ready-made batches, and its sampler skips or repeats some, so results would "
+                "not line up with the dataset. Choose them with torch.utils.data.Subset."
+            )
+        self.first_item: list[Any] = []  # once it has been read
+        self._forget()
+
+    def _forget(self) -> None:
         self._idle: list[DataLoader[Any]] = []  # with persistent workers, between passes
+        self._seen: dict[int, _Seen] = {}
+        self._passes = 0
 
     @property
     def size(self) -> int | None:
-        dataset = self._loader.dataset
-        return len(dataset) if self._is_indexed and isinstance(dataset, Sized) else None
+        return None if self.sampling is None else self.sampling.size
 
     def __iter__(self) -> Iterator[Examples]:
-        return self.read(None)
+        if (every := self.chunks()) is not None:
+            return self.read(every)
+        if self.is_stream:
+            return self._streamed()
+        return self.pick([[number] for number in range(len(self.reader.dataset))])
 
-    def resized(self, batch_size: int) -> OrderedLoader:
-        return OrderedLoader(self._loader, self._role, self._in_axes, batch_size)
+    def for_digest(self, batch_size: int) -> OrderedLoader:
+        other = copy.copy(self)
+        other.reader = dataclasses.replace(self.reader, only_mirrors=True)
+        other.batch_size, other._is_resized = batch_size, False
+        other._forget()
+        return other
+
+    def of_whole_dataset(self) -> OrderedLoader:
+        other = copy.copy(self)
+        if self.sampling is not None and not self.sampling.is_plain:
+            other.sampling = Sampling(self.sampling.length)
+            other.batch_size = self.batch_size or max(self.sampling.sizes or [256])
+            if self.sampling.sizes and not self._fit_together():
+                other.batch_size = 1
+        return other
+
+    def _fit_together(self) -> bool:
+        """Examples of different batches may not, as when a sampler buckets them by length."""
+        with tolerating():
+            return bool(list(self.read([[chunk.start for chunk in self.chunks() or ()][:8]])))
+        return False
 
     def chunks(self) -> list[range] | None:
-        """The examples of each batch, if they can be read alone."""
-        return None if self.size is None else chunks(self.size, self._batch_size)
+        """The positions of each batch, if they can be read alone."""
+        if self.sampling is None:
+            return None
+        if (sizes := self.sampling.sizes) is None:
+            return chunks(self.sampling.size, self.batch_size or 256)
+        ends = list(itertools.accumulate(sizes))
+        limit = self.batch_size if self._is_resized else None
+        own = map(range, [0, *ends], ends)
+        return [batch[part.start : part.stop] for batch in own for part in chunks(len(batch), limit)]
 
-    def read(self, wanted: Sequence[Sequence[int]] | None) -> Iterator[Examples]:
-        # A pass takes the idle workers for itself, since another may start before it ends.
-        ordered = self._idle.pop() if self._idle else self._ordered()
-        if isinstance(ordered.batch_sampler, _Batches):
-            ordered.batch_sampler.chunks = (self.chunks() or []) if wanted is None else wanted
-        # torch draws the loader's seed on the default device, from a generator on the CPU.
-        with self._without_draws(), torch.device("cpu"):
-            batches = iter(ordered)
-        can_stay = ordered.persistent_workers
-        while True:
-            with self._without_draws():
-                batch = next(batches, None)
-            if batch is None:
-                break
-            if ordered.persistent_workers:
-                batch, has_drawn = batch
-                can_stay &= not has_drawn
-            yield as_examples(batch, self._in_axes)
-        if can_stay:
-            self._idle[:] = [ordered]
+    def read(self, wanted: Sequence[Indices]) -> Iterator[Examples]:
+        """By positions."""
+        assert self.sampling is not None
+        return self.pick(wanted if self.sampling.order is None else list(map(self.sampling.indices, wanted)))
 
-    def _ordered(self) -> DataLoader[Any]:
+    def pick(self, wanted: Sequence[Indices], *, in_workers: bool = True) -> Iterator[Examples]:
+        """By indices."""
+        keys = [hash(tuple(indices)) for indices in wanted]
+        tasks = [
+            Task(indices, seen.can_slice, False, seen.may_draw)
+            if (seen := self._seen.get(key))
+            else Task(indices, None, not (number or self._seen))
+            for number, (indices, key) in enumerate(zip(wanted, keys, strict=True))
+        ]
+        in_workers &= bool(self._loader.num_workers)
+        with contextlib.closing(
+            self._in_workers(tasks) if in_workers else (self.reader[t] for t in tasks)
+        ) as reads:
+            for read, task, key in zip(reads, tasks, keys, strict=True):
+                yield self._examples(read, task.indices, key)
+
+    def _streamed(self, most: int | None = None) -> Iterator[Examples]:
+        stream = Stream(self.reader, 1 if self.reader.is_ready_made else self.batch_size or 1)
+        self._passes += 1
+        stream.passes, is_first = self._passes, not self._seen
+        stream.can_slice = {number: seen.can_slice for number, seen in self._seen.items()}
+        start = 0
+        with contextlib.closing(
+            self._in_workers(stream) if self._loader.num_workers else stream.reads()
+        ) as reads:
+            for number, (count, read) in enumerate(itertools.islice(reads, most)):
+                yield self._examples(read, range(start, start + count), number)
+                start += count
+        if is_first and most is None:  # there may be no second pass to show that it shuffles
+            next(self._streamed(1), None)
+
+    def _in_workers(self, work: list[Task] | Stream) -> Generator[Any, None, None]:
         given = self._loader
-        collate, start = given.collate_fn, given.worker_init_fn
-        if self._batch_size is not None and collate is not torch_data.default_collate:
-            collate = _CheckedCollate(collate, self._role, self._in_axes)
-        if given.persistent_workers:
-            collate = _LastingWorker(collate, start)
-            start = collate.start
-        return DataLoader(
-            given.dataset,
-            self._batch_size if self.size is None else 1,
-            batch_sampler=None if self.size is None else _Batches(),
-            collate_fn=collate,
-            num_workers=given.num_workers,
-            pin_memory=given.pin_memory,
-            timeout=given.timeout,
-            worker_init_fn=start,
-            multiprocessing_context=given.multiprocessing_context,
-            prefetch_factor=given.prefetch_factor,
-            persistent_workers=given.persistent_workers,
-            generator=torch.Generator(),  # each iteration draws a seed, even with nothing to shuffle
+        tasks = None if isinstance(work, Stream) else _Tasks()
+        # A pass takes the idle workers for itself, since another may start before it ends.
+        loader: Any = self._idle.pop() if self._idle else None
+        loader = (
+            loader
+            if loader is not None
+            else DataLoader(
+                self.reader if tasks else work,  # type: ignore[arg-type]
+                None,
+                sampler=tasks,
+                collate_fn=_as_it_is,
+                num_workers=given.num_workers,
+                pin_memory=given.pin_memory,
+                timeout=given.timeout,
+                worker_init_fn=self.reader.start_worker,
+                multiprocessing_context=given.multiprocessing_context,
+                prefetch_factor=given.prefetch_factor,
+                persistent_workers=given.persistent_workers,
+                generator=torch.Generator(),  # each iteration draws a seed, even with nothing to shuffle
+            )
         )
-
-    def _check_sampling(self, sampler: Any) -> None:
-        sampler = self._loader.sampler if sampler is None else sampler
-        if type(sampler) is torch_data.SequentialSampler or (
-            type(sampler) is torch_data.RandomSampler and not sampler.replacement
-        ):
-            dataset: Any = self._loader.dataset
-            if len(sampler) == len(sampler.data_source) == len(dataset):
-                return
-        raise ValueError(
-            f"{self._role} is a DataLoader whose sampler, a {type(sampler).__name__}, may skip or repeat "
-            "examples, so results would not line up with the dataset. Leave the sampler out; to choose "
-            "examples, use torch.utils.data.Subset."
-        )
-
-    @contextlib.contextmanager
-    def _without_draws(self) -> Iterator[None]:
-        before = torch.get_rng_state()
+        if tasks:
+            loader.sampler.tasks = work
+        # torch draws the loader's seed on the default device, from a generator on the CPU.
+        with torch.device("cpu"):
+            reads = iter(loader)
         try:
-            yield
+            yield from reads
+        except Exception as error:
+            # Left to the garbage collector, the workers would take seconds to stop.
+            traceback.clear_frames(error.__traceback__)
+            raise
         finally:
-            if has_drawn := not torch.equal(before, torch.get_rng_state()):
-                torch.set_rng_state(before)
-        if has_drawn:
+            del reads
+        if given.persistent_workers:
+            self._idle[:] = [loader]
+
+    def _examples(self, read: Read, indices: Indices, key: int) -> Examples:
+        found = _Seen(checksum(read.batch), read.items is None, read.may_draw)
+        if self._seen.setdefault(key, found).checksum != found.checksum:
+            raise changed(self.reader.role, indices)
+        if read.first is not None and not isinstance(read.first, Index):
+            self.first_item[:] = [read.first]
+        if read.items is None:
+            return as_examples(read.batch, self.reader.in_axes)
+        return Collated(functools.partial(self._collated, read, indices), len(indices))
+
+    def _collated(self, read: Read, indices: Indices, chosen: Indices) -> Any:
+        assert read.items is not None
+        if list(chosen) == list(range(len(indices))) and len(indices) > 1:
+            return read.batch
+        if len(chosen) > 1:
+            return self.reader.collate([read.items[place] for place in chosen])
+        try:
+            batch = self.reader.collate([read.items[chosen[0]]])
+            if all(isinstance(leaf, torch.Tensor) and not leaf.numel() for leaf in tree.leaves(batch)):
+                raise ValueError("it gives nothing")
+        except Exception as error:
+            if is_out_of_memory(error):
+                raise
             raise ValueError(
-                f"Reading {self._role} drew from torch's global generator, so its examples differ from one "
-                "pass to the next. Turn off random augmentation and shuffling in the dataset and collate_fn."
-            )
-
-
-class _Batches:
-    """A batch sampler that can be set anew for each pass."""
-
-    chunks: Sequence[Sequence[int]] = ()
-
-    def __iter__(self) -> Iterator[list[int]]:
-        return map(list, self.chunks)
-
-
-@dataclass
-class _LastingWorker:
-    """Says with each batch whether the worker has drawn. Then only a new one would give that pass again."""
-
-    collate: Callable[[Any], Any]
-    initialize: Callable[[int], None] | None
-
-    def start(self, number: int) -> None:
-        if self.initialize is not None:
-            self.initialize(number)
-        self._state, self._generators = torch.get_rng_state(), Generators()
-
-    def __call__(self, items: Any) -> tuple[Any, bool]:
-        batch = self.collate(items)
-        is_same = torch.equal(self._state, torch.get_rng_state()) and not self._generators.drawn_from()
-        return batch, not is_same
-
-
-@dataclass
-class _CheckedCollate:
-    """Refuses a collate function that drops examples or sorts them, as is usual for packed sequences."""
-
-    collate: Callable[[Any], Any]
-    role: str
-    in_axes: Axes
-
-    def __call__(self, items: Any) -> Any:
-        if not isinstance(items, list):  # a dataset's __getitems__ may give a whole batch
-            return self.collate(items)
-        # Copies of the containers, because collate functions sort lists and pop keys.
-        batch, mirrored = (self.collate(tree.map(lambda x: x, order)) for order in (items, items[::-1]))
-        forward, backward = as_examples(batch, self.in_axes), as_examples(mirrored, self.in_axes)
-        if forward.size != len(items):
-            raise ValueError(
-                f"The collate_fn of {self.role} made {forward.size} examples out of {len(items)}. If it "
-                "drops some, filter with torch.utils.data.Subset instead; if it is time-major, set in_axes."
-            )
-        for first, second, axis in zip(forward.tensors, backward.tensors, forward.axes, strict=True):
-            if axis is not None and not (
-                first.shape == second.shape and torch.allclose(first, second.flip(axis), equal_nan=True)
-            ):
-                raise ValueError(
-                    f"The collate_fn of {self.role} reorders or randomly changes the examples of a batch, so "
-                    "results would not line up with the dataset. Keep their order: pack_padded_sequence "
-                    "takes enforce_sorted=False."
-                )
+                f"The batches of {self.reader.role} cannot be sliced, and its collate_fn fails on example "
+                f"{indices[chosen[0]]} alone ({summary(error)}). If it drops examples, filter with "
+                "torch.utils.data.Subset instead."
+            ) from error
         return batch
+
+
+def _batch_size(batches: Any) -> int | None:
+    while batches is not None and getattr(batches, "batch_size", None) is None:
+        batches = getattr(batches, "batch_sampler", None)
+    return None if batches is None else int(batches.batch_size)
+
+
+def _as_it_is(read: Any) -> Any:
+    return read
+
+
+class _Tasks:
+    """A sampler that can be set anew for each pass."""
+
+    tasks: Sequence[Task] = ()
+
+    def __iter__(self) -> Iterator[Task]:
+        return iter(self.tasks)

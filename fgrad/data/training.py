@@ -16,7 +16,7 @@ from torch import Tensor
 from fgrad import _torch, tree
 from fgrad.data import fingerprint, identity, rounding
 from fgrad.data.batches import Data
-from fgrad.data.gradients import Gradients
+from fgrad.data.gradients import Gradients, Noun
 from fgrad.data.group import Group
 from fgrad.data.objective.gates import Gates
 from fgrad.data.objective.removal import Removal
@@ -83,6 +83,18 @@ class Batch(NamedTuple):
     start: int
     examples: Examples
     whole: Batch | None = None  # that it was cut from
+    weights: Tensor | None = None  # how much a sampler makes each example count, if not all alike
+
+    def weighed(self, values: Tensor) -> Tensor:
+        """`values` has a row for each example."""
+        return (
+            values
+            if self.weights is None
+            else (values.movedim(0, -1) * self.weights.to(values)).movedim(-1, 0)
+        )
+
+    def scaled(self, gradients: Gradients, power: float = 1) -> Gradients:
+        return gradients if self.weights is None else gradients.scaled(self.weights**power)
 
 
 def _digest(batch: Batch) -> bytes:
@@ -178,6 +190,11 @@ class Training:
 
     def _settle_batches(self, structure: Coupled) -> None:
         """Where examples interact, the batches are part of the objective."""
+        if self.data.is_weighted:
+            raise ValueError(
+                "The examples of a batch interact in this loss, and the sampler draws some more often than "
+                "others, so the batches of the objective are not known. Pass a loader without the weights."
+            )
         if not self.data.has_own_batches:
             if self.size > MOST_IN_ONE_BATCH:
                 raise ValueError(
@@ -258,11 +275,15 @@ class Training:
         return _UnderAutocast(loss, self._autocast) if self._autocast else loss
 
     def read(self, source: Any, role: str) -> Data:
-        return Data(source, role, self.in_axes, self.batch_size)
+        return Data(source, role, self.in_axes, self.batch_size, self.space.dtype.to_real())
+
+    @property
+    def noun(self) -> Noun:
+        return Noun("training example", self.data.sampling.order)
 
     def on(self, data: Any) -> Training:
         other = copy.copy(self)
-        other.source, other.data = data, self.read(data, "data")
+        other.source, other.data = data, self.read(self.data.completed(data, "data"), "data")
         other._data_watch = DataWatch(other.data.tensors_at_hand())
         return other
 
@@ -294,12 +315,18 @@ class Training:
         share = self.data.shard(self.group.rank, self.group.size) if data is None else iter(data)
         with Progress(title, (data or self.data).size, self.shows_progress) as progress:
             for start, examples in share:
-                batch = self._batch(start, examples)
+                batch = self.placed(start, examples, data)
                 yield batch
                 progress.reach(start + batch.examples.size)
 
+    def placed(self, start: int, examples: Examples, data: Data | None = None) -> Batch:
+        """On the device, and with its weights."""
+        weights = (data or self.data).weights(start, examples.size)
+        moved = None if weights is None else weights.to(self.space.device, self.space.dtype.to_real())
+        return self._batch(start, examples)._replace(weights=moved)
+
     def first(self) -> Batch:
-        """The first example alone."""
+        """The first example alone, with no weight."""
         return self.part(self._batch(*next(iter(self.data))), range(1))
 
     def spread(self) -> Batch:
@@ -307,7 +334,8 @@ class Training:
 
     def part(self, batch: Batch, rows: range) -> Batch:
         part = self._batch(batch.start + rows.start, batch.examples.part(rows))
-        return part._replace(whole=batch.whole or batch)
+        weights = None if batch.weights is None else batch.weights[rows.start : rows.stop]
+        return part._replace(whole=batch.whole or batch, weights=weights)
 
     def gradients(self, title: str = "training data") -> Iterator[Gradients]:
         for batch in self.batches(title):
@@ -339,7 +367,11 @@ class Training:
     def of_loss(self, batch: Batch, keeps_factors: bool = False) -> Gradients:
         """Each example's share of the objective's gradient, times N."""
         self.check_unchanged()
-        return self.objective.shares(self, batch, keeps_factors)
+        return batch.scaled(self.objective.shares(self, batch, keeps_factors))
+
+    def as_queries(self, batch: Batch) -> Iterator[tuple[Gradients, Gradients]]:
+        """Pieces of the batch: their gradients as queries, and their shares. With weights, it is one."""
+        return ((queries, batch.scaled(shares)) for queries, shares in self.objective.as_queries(self, batch))
 
     def alone(self, batch: Batch, keeps_factors: bool = False) -> Gradients:
         """The gradient of the loss on each example alone."""
@@ -354,14 +386,16 @@ class Training:
         return self._of_block(block, batch.start, self._notices), block.aux
 
     def of_surrogate(self, surrogate: Loss, batch: Batch, keeps_factors: bool = False) -> Gradients:
-        """Of `surrogate(params, indices, *batch)`, which need not reach every leaf."""
+        """Of `surrogate(params, indices, *batch)`, which need not reach every leaf. These get squared."""
         indices = torch.arange(batch.start, batch.start + batch.examples.size, device=self.space.device)
         examples = batch.examples.led_by(indices)
-        return self._differentiate(
-            surrogate, batch.start, examples, self._notices.for_another_loss(), keeps_factors
+        notices = self._notices.for_another_loss()
+        return batch.scaled(
+            self._differentiate(surrogate, batch.start, examples, notices, keeps_factors), 0.5
         )
 
     def of_queries(self, queries: Any, measure: Loss | None) -> Iterator[Gradients]:
+        queries = self.data.completed(queries, "queries", measure is not None)
         measure = self.watch.as_measure(measure) if self.watch else measure
         return self.measured(measure, queries, measure is None and self.objective.is_constant)
 
@@ -369,12 +403,13 @@ class Training:
         """With `is_constant`, the measure is known to say nothing of one query alone."""
         function = self.loss if measure is None else self.adopt(measure)
         notices = self._notices if measure is None else self._notices.for_another_loss()
-        for batch in self.batches("queries", self.read(queries, "queries")):
+        data, noun = self.read(queries, "queries"), Noun("query")
+        for batch in self.batches("queries", data):
             if self.group.size > 1 and len(set(self.group.gather(_digest(batch)))) > 1:
                 raise ValueError("The ranks have different queries. Give every rank all of them.")
             problem = Problem(function, False, self.params, batch.examples)
             block = problem.block(range(batch.examples.size))
-            gradients = self._of_block(block, batch.start, notices, "query")
+            gradients = self._of_block(block, batch.start, notices, noun)
             if batch.examples.size == 1 and is_constant:
                 raise ValueError(
                     "The loss compares the examples of a batch, so it says nothing of a query that stands "
@@ -382,9 +417,12 @@ class Training:
                 )
             if only_compares_examples(problem, block):
                 removal = Removal(function, self.params, batch.examples, ())
-                gradients = Removals(self.space, removal, range(batch.examples.size), batch.start, 1)
+                gradients = Removals(self.space, removal, range(batch.examples.size), batch.start, 1, noun)
                 gradients = gradients.added_to_the_others()
-                gradients.noun = "query"
+            if data.is_drawn is not None:
+                is_drawn = data.is_drawn[gradients.start : gradients.stop]
+                gradients = gradients.scaled(is_drawn.to(self.space.device))
+                gradients.undrawn = int((~is_drawn).sum())
             yield gradients
         if measure is not None and not notices.reached:
             warn(
@@ -424,11 +462,9 @@ class Training:
         block = Problem(loss, False, self.params, examples, keeps_factors).block(range(examples.size))
         return self._of_block(block, start, notices)
 
-    def _of_block(
-        self, block: Block, start: int, notices: Notices, noun: str = "training example"
-    ) -> Gradients:
+    def _of_block(self, block: Block, start: int, notices: Notices, noun: Noun | None = None) -> Gradients:
         notices.add(block)
-        return Gradients(self.space, self.space.take(block.leaves), start, noun).checked()
+        return Gradients(self.space, self.space.take(block.leaves), start, noun or self.noun).checked()
 
 
 class _WholeBatches(Training):

@@ -13,11 +13,12 @@ from torch import Tensor
 
 from fgrad.data.gradients import Gradients
 from fgrad.data.objective.shares import Scale
+from fgrad.data.sampling import Sampling
 from fgrad.data.space import Picks
 from fgrad.data.training import Batch, Loss, Training, joint
 from fgrad.influence.methods import Inverse, Method, Probe
 from fgrad.influence.queries import Reduction, as_one, check_reduction, in_groups, slices
-from fgrad.influence.ranking import TopK, best_of, check_k, merged, stacked
+from fgrad.influence.ranking import TopK, best_of, check_k, merged, of_matrix, stacked
 from fgrad.influence.tokens import Tokens
 from fgrad.per_example.leaf import add_up
 from fgrad.tree.core import describe
@@ -102,7 +103,9 @@ class Fitted(Shown):
         >>> fitted.top_k(torch.tensor([[5.0, 3.0, 7.0]]), k=2)
         TopK(values=tensor([[7., 5.]]), indices=tensor([[2, 0]]))
         """
-        check_k(k, self._first.data.size)
+        check_k(k, self._first.data.length)
+        if self._sampling.order is not None:  # its passes are not in the order of the indices
+            return of_matrix(self.scores(queries, measure, reduction=reduction), k, largest)
         with self._estimated() as scale:
             found = stacked(
                 merged(
@@ -128,19 +131,20 @@ class Fitted(Shown):
         """
 
         def of_member(member: Member, batch: Batch) -> Tensor:
-            pairs = member.scored.objective.as_queries(member.scored, batch)
+            pairs = member.scored.as_queries(batch)
             return torch.cat([_self_scores(member.method, *pair) for pair in pairs]) * member.weight
 
         def of_batch(batch: Batch) -> Tensor:
             return add_up(of_member(member, batch) for member in self._members)
 
         if any(member.method.MAKES_PASSES for member in self._members):  # then those are what is shared
-            return torch.cat(list(map(of_batch, self._first.batches("training data", self._first.data))))
+            batches = self._first.batches("training data", self._first.data)
+            return self._sampling.placed(torch.cat(list(map(of_batch, batches))))
         with self._estimated() as scale:
             found = self._first.in_order((b.start, of_batch(b)) for b in self._first.batches("training data"))
         for member in self._members:
             member.scored.finish_pass()
-        return found.mul_(scale.value)
+        return self._sampling.placed(found.mul_(scale.value))
 
     @joint
     def scores_by(
@@ -191,7 +195,8 @@ class Fitted(Shown):
         >>> fitted.group_effect(torch.tensor([[5.0, 3.0, 7.0]]), [[0, 1], [2]])
         tensor([[8., 7.]])
         """
-        masks = _group_masks(groups, self._first.size)
+        size = self._first.data.length or self._first.size
+        masks = self._sampling.taken(_group_masks(groups, size))
 
         def effects(asked: _Queries) -> Tensor:
             parts = (s @ masks[:, start : start + s.shape[1]].T.to(s) for start, s in self._columns(asked))
@@ -225,13 +230,13 @@ class Fitted(Shown):
                 for member, split, stack in zip(members, tokens, vectors, strict=True):
                     weights = member.method.weights(member.scored.of_loss(batch)) * member.weight
                     shares.append(
-                        split.products(batch, stack)
+                        batch.weighed(split.products(batch, stack).movedim(1, 0)).movedim(0, 1)
                         * torch.as_tensor(weights, dtype=stack.dtype, device=stack.device).reshape(-1, 1)
                     )
                 parts.append(add_up(shares))
             length = max(part.shape[2] for part in parts)
             rows.append(torch.cat([F.pad(part, (0, length - part.shape[2])) for part in parts], 1))
-        return torch.cat(rows)
+        return members[0].scored.data.sampling.placed(torch.cat(rows), 1)
 
     @joint
     def on(self, data: Any) -> Fitted:
@@ -275,6 +280,10 @@ class Fitted(Shown):
         method = self._members[0].method
         return method.details(f"Fitted({_settings(method)}, {examples}, {_extent(method)}){notes}")
 
+    @property
+    def _sampling(self) -> Sampling:
+        return self._first.data.sampling
+
     def _batches(self) -> Iterator[tuple[Gradients, ...]]:
         return zip(*(member.scored.gradients() for member in self._members), strict=True)
 
@@ -306,6 +315,7 @@ class Fitted(Shown):
                 )
                 rows.append(self._first.in_order(columns, len(picks), asked.gradients[0].size))
         found = rows[0] if len(rows) == 1 else torch.cat(rows, 1)
+        found = self._sampling.placed(found)
         return list(found if scale.value == 1 else found.mul_(scale.value))
 
     @contextlib.contextmanager

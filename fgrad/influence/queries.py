@@ -39,7 +39,9 @@ def in_groups(streams: Iterator[tuple[Gradients, ...]], bytes_each: int) -> Iter
 
 def as_one(streams: Iterator[tuple[Gradients, ...]], reduction: str) -> list[Gradients]:
     totals: Any = itertools.repeat(0)
+    drawn = 0
     for batches in streams:
+        drawn += batches[0].size - batches[0].undrawn
         totals = [total + batch.sum() for total, batch in zip(totals, batches, strict=False)]
-    count = batches[0].stop if reduction == "mean" else 1
+    count = drawn if reduction == "mean" else 1
     return [batch.like(total / count) for batch, total in zip(batches, totals, strict=True)]

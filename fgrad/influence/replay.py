@@ -10,11 +10,13 @@ from typing import Any, Generic, TypeVar, overload
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset
+from torch.utils.data import DataLoader
 
 from fgrad import random
-from fgrad.data.batches import Data, is_dataset
-from fgrad.data.loaders import OrderedLoader, as_examples
+from fgrad.data.batches import Data
+from fgrad.data.collated import Collated
+from fgrad.data.sampling import Sampling
+from fgrad.influence.step import Inputs
 from fgrad.transforms.axes import Axes, check_count
 from fgrad.tree.core import describe
 from fgrad.tree.display import counted
@@ -28,38 +30,36 @@ CHECKPOINT_BYTES = 2**30
 class IndexedData:
     """Training data from which any batch can be picked. `batch_size` is a loader's own, if there is one."""
 
-    def __init__(self, source: Any, in_axes: Axes) -> None:
-        is_loader = isinstance(source, DataLoader)
-        dataset = source.dataset if is_loader else source
-        size = Data(source, "data", in_axes, None).size
-        if size is None or isinstance(dataset, IterableDataset):
+    def __init__(self, source: Any, in_axes: Axes, dtype: torch.dtype | None) -> None:
+        self.data = data = Data(source, "data", in_axes, None, dtype)
+        if data.size is None:
             raise TypeError(
                 "data is a stream, or a DataLoader of ready-made batches, but unrolling picks examples by "
                 "index. Pass tensors, or a Dataset with __getitem__ and __len__, or a DataLoader of one."
             )
-        self.size, self._in_axes = size, in_axes
-        self.batch_size: int | None = source.batch_sampler.batch_size if is_loader else None
-        self._dataset: Dataset[Any] = dataset
-        self._collate = source.collate_fn if is_loader else None
-        self._whole = None if is_loader or is_dataset(source) else as_examples(source, in_axes)
-        self.tensors_at_hand = self._whole.tensors if self._whole else []
+        self.sampling, self.size = data.sampling, data.sampling.length
+        self._loader = data.loader
+        self.batch_size = (
+            self._loader.own_batch_size if self._loader and isinstance(source, DataLoader) else None
+        )
+        self._whole = data.in_memory
+        self.tensors_at_hand = data.tensors_at_hand()
 
-    def batch(self, indices: list[int]) -> tuple[Any, ...]:
-        """The loss's arguments."""
+    def batch(self, indices: list[int]) -> Inputs:
         if self._whole is not None:
             return self._whole.batch(self._whole.subset(indices), indices)
-        loader = DataLoader(Subset(self._dataset, indices), len(indices), collate_fn=self._collate)
-        [examples] = OrderedLoader(loader, "data", self._in_axes, None)
-        return examples.batch(examples.tensors, range(examples.size))
+        assert self._loader is not None
+        [examples] = self._loader.pick([indices], in_workers=False)
+        return examples if isinstance(examples, Collated) else examples.whole()
 
 
 class Epochs(Sequence[Tensor]):
     """The indices of each step, shuffled anew for each epoch. Only one epoch's order is held."""
 
-    def __init__(self, size: int, epochs: int, batch_size: int, key: Tensor) -> None:
-        self._size, self._epochs, self._batch_size = size, epochs, batch_size
+    def __init__(self, sampling: Sampling, epochs: int, batch_size: int, key: Tensor) -> None:
+        self._sampling, self._epochs, self._batch_size = sampling, epochs, batch_size
         self._key = random.single(key).to("cpu", copy=True)
-        self._per_epoch = math.ceil(size / batch_size)
+        self._per_epoch = math.ceil(sampling.epoch_size / batch_size)
         self._epoch, self._order = -1, torch.empty(0)
 
     def __len__(self) -> int:
@@ -74,7 +74,7 @@ class Epochs(Sequence[Tensor]):
             return [self[each] for each in range(len(self))[step]]
         epoch, number = divmod(range(len(self))[step], self._per_epoch)
         if epoch != self._epoch:
-            self._epoch, self._order = epoch, random.permutation(random.fold_in(self._key, epoch), self._size)
+            self._epoch, self._order = epoch, self._sampling.epoch(random.fold_in(self._key, epoch))
         return self._order[number * self._batch_size : (number + 1) * self._batch_size].clone()
 
     def __repr__(self) -> str:
@@ -103,7 +103,7 @@ def schedule(
             f"The schedule lacks {missing}. Pass epochs=, batch_size= and a key= from fgrad.random.key(seed) "
             "to shuffle by; or pass batches=, with the indices of each step."
         )
-    return Epochs(data.size, epochs, batch_size, key)
+    return Epochs(data.sampling, epochs, batch_size, key)
 
 
 def _checked_batches(batches: Iterable[Any], size: int) -> tuple[Tensor, ...]:

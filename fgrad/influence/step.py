@@ -11,14 +11,17 @@ import torch
 from torch import Tensor
 
 from fgrad import tree
+from fgrad.data.collated import Collated
 from fgrad.data.objective.gates import Gates
 from fgrad.data.objective.removal import Removal
 from fgrad.data.objective.slope import check_slope
 from fgrad.data.objective.structure import Coupled, Structure, Sum, Weighted
 from fgrad.data.objective.terms import Terms
+from fgrad.data.reading import as_examples
 from fgrad.data.training import Loss
 from fgrad.optim import GradientTransformation, apply_updates
 from fgrad.per_example.examples import Examples
+from fgrad.per_example.values import per_example_values
 from fgrad.transforms.axes import Axes
 from fgrad.transforms.grad import MarkedCall, grad
 from fgrad.transforms.linear import floating_leaves, vjp
@@ -33,6 +36,7 @@ from fgrad.transforms.vmap import vmap
 from fgrad.tree.core import Tree
 
 State = tuple[Tree, Any]  # the parameters and the optimizer's state
+Inputs = tuple[Any, ...] | Collated  # the loss's arguments, which jit can take, if they can be sliced
 Adjoint = list[Tensor]  # for each floating tensor of a state, the derivatives of some queries by it, stacked
 
 
@@ -45,10 +49,13 @@ class Step:
         self.loss, self.optimizer, self.in_axes, self.structure = loss, optimizer, in_axes, structure
         self.detaches = False
 
+    def examples(self, batch: Inputs) -> Examples:
+        return as_examples(batch, self.in_axes)
+
     def forward(
         self,
         state: State,
-        batch: tuple[Any, ...],
+        batch: Inputs,
         keys: Tensor | None,
         weights: Any = None,
         gates: Gates | None = None,
@@ -70,7 +77,7 @@ class Step:
     def backward(
         self,
         state: State,
-        batch: tuple[Any, ...],
+        batch: Inputs,
         keys: Tensor | None,
         group: list[Adjoint],
         track_data: bool,
@@ -90,7 +97,7 @@ class Step:
 
         floats = floating_leaves(state)
         dtype = torch.promote_types(floats[0].dtype.to_real(), torch.float32)
-        weights: Any = floats[0].new_ones(Examples(batch, self.in_axes).size, dtype=dtype)
+        weights: Any = floats[0].new_ones(self.examples(batch).size, dtype=dtype)
         if isinstance(self.structure, Coupled):
             weights = list(map(torch.zeros_like, floating_leaves(state[0])))
         _, pullback, losses = vjp(advance, floats, weights, has_aux=True)
@@ -99,17 +106,15 @@ class Step:
         adjoints, slopes = zip(*map(vmap(pullback), group), strict=True)
         return list(adjoints), list(slopes), losses
 
-    def by_example(
-        self, params: Tree, batch: tuple[Any, ...], keys: Tensor | None, slopes: list[Any]
-    ) -> Tensor:
+    def by_example(self, params: Tree, batch: Inputs, keys: Tensor | None, slopes: list[Any]) -> Tensor:
         """(Q, B), from what `backward` gave."""
         if not isinstance(self.structure, Coupled):
             return torch.cat(slopes)
-        examples, loss = Examples(batch, self.in_axes), functools.partial(self._of_batch, self.loss, keys)
+        examples, loss = self.examples(batch), functools.partial(self._of_batch, self.loss, keys)
         removal = Removal(loss, MarkedCall((params,), {}), examples, self.structure.reused)
         return removal.dot(list(map(torch.cat, zip(*slopes, strict=True))), range(examples.size)).real.T
 
-    def check_slope(self, params: Tree, batch: tuple[Any, ...], keys: Tensor | None) -> None:
+    def check_slope(self, params: Tree, batch: Inputs, keys: Tensor | None) -> None:
         """Also finds whether the loss detaches anything."""
         call = MarkedCall((params,), {})
 
@@ -124,7 +129,7 @@ class Step:
             value, call.marked, is_precise, True, "Keep such values in torch, and hold them by detach()."
         )
 
-    def activation_bytes(self, params: Tree, batch: tuple[Any, ...], keys: Tensor | None) -> int:
+    def activation_bytes(self, params: Tree, batch: Inputs, keys: Tensor | None) -> int:
         """About what autograd keeps for a batch, besides the parameters and the data."""
         shared = {tensor.untyped_storage().data_ptr() for tensor in tensor_leaves(params)}
         sizes = []
@@ -140,21 +145,23 @@ class Step:
 
         with contextlib.suppress(RuntimeError):  # transforms inside the loss refuse such hooks
             grad(watched)(params, *self._first(batch), *([] if keys is None else [keys[0]]))
-        return sum(sizes) * Examples(batch, self.in_axes).size
+        return sum(sizes) * self.examples(batch).size
 
     def _objective(
-        self, loss: Loss, params: Tree, batch: tuple[Any, ...], keys: Tensor | None, weights: Any
+        self, loss: Loss, params: Tree, batch: Inputs, keys: Tensor | None, weights: Any
     ) -> tuple[Tensor, Tensor]:
         structure = self.structure
         if isinstance(structure, Coupled) or (
             isinstance(structure, Weighted) and weights is None and keys is None
         ):
-            value = self._of_batch(loss, keys, params, *batch)
+            value = self._of_batch(
+                loss, keys, params, *(batch.whole() if isinstance(batch, Collated) else batch)
+            )
             # A mean over no labels is NaN, but has a gradient of zero, with which training goes on.
             shown = (
                 value.detach() if isinstance(structure, Coupled) else value.detach().nan_to_num(0, math.inf)
             )
-            return value, shown.expand(Examples(batch, self.in_axes).size)
+            return value, shown.expand(self.examples(batch).size)
         if isinstance(structure, Weighted):
             losses = self._weighted_losses(loss, structure.terms, params, batch, keys, weights)
         else:
@@ -174,15 +181,13 @@ class Step:
         loss: Loss,
         terms: Terms,
         params: Tree,
-        batch: tuple[Any, ...],
+        batch: Inputs,
         keys: Tensor | None,
         weights: Any,
     ) -> Tensor:
         """Their weighted mean is the loss of a batch in which each example stands `weights` times."""
         if weights is None:
-            weights = floating_leaves(params)[0].new_ones(
-                Examples(batch, self.in_axes).size, dtype=torch.float32
-            )
+            weights = floating_leaves(params)[0].new_ones(self.examples(batch).size, dtype=torch.float32)
         total = weights.sum() if len(weights) > 1 else weights.sum().detach()
         factors = weights.new_ones(terms.count)
         if terms.count:
@@ -199,8 +204,14 @@ class Step:
         """Examples that interact run together, and so share the first one's key."""
         return split_loss(loss(params, *batch, *([] if keys is None else [keys[0]])), False)[0]
 
-    def _each(self, function: Loss, params: Tree, batch: tuple[Any, ...], keys: Tensor | None) -> Tensor:
-        examples = Examples(batch, self.in_axes)
+    def _each(self, function: Loss, params: Tree, batch: Inputs, keys: Tensor | None) -> Tensor:
+        examples = self.examples(batch)
+        if isinstance(examples, Collated):
+            call = MarkedCall((params,), {})
+            if keys is not None:
+                examples, function = examples.led_by(keys), functools.partial(_with_key_last, function)
+            values: Tensor = per_example_values(function, call, call.marked, examples)
+            return values
 
         def one(params: Tree, tensors: list[Tensor], key: Tensor | None, index: int = 0) -> Tensor:
             pairs = zip(tensors, examples.axes, strict=True)
@@ -218,6 +229,9 @@ class Step:
             looped.append(one(params, tensors, None if keys is None else keys[index], index))
         return torch.stack(looped)
 
-    def _first(self, batch: tuple[Any, ...]) -> tuple[Any, ...]:
-        examples = Examples(batch, self.in_axes)
-        return examples.batch(examples.subset([0]), [0])
+    def _first(self, batch: Inputs) -> tuple[Any, ...]:
+        return self.examples(batch).part([0]).whole()
+
+
+def _with_key_last(function: Loss, params: Tree, keys: Tensor, *example: Any) -> Tensor:
+    return function(params, *example, keys[0])

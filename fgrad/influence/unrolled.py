@@ -3,25 +3,27 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from fgrad import _torch, random, transforms, tree
+from fgrad.data.collated import Collated
+from fgrad.data.forms import float_type
 from fgrad.data.group import Group
 from fgrad.data.objective.structure import Coupled, Mean, Structure, find_structure
 from fgrad.data.progress import Progress
+from fgrad.data.reading import as_examples
 from fgrad.data.training import Loss, Training
 from fgrad.data.watch import DataWatch, LossWatch, one_call
 from fgrad.errors import tolerating
 from fgrad.influence.queries import Reduction, check_reduction
 from fgrad.influence.ranking import TopK, check_k, of_matrix, stacked
 from fgrad.influence.replay import Checkpoints, IndexedData, schedule
-from fgrad.influence.step import Adjoint, State, Step
+from fgrad.influence.step import Adjoint, Inputs, State, Step
 from fgrad.optim import GradientTransformation
-from fgrad.per_example.examples import Examples
 from fgrad.transforms.axes import Axes
 from fgrad.transforms.grad import MarkedCall, check_callable
 from fgrad.transforms.linear import floating_leaves
@@ -76,7 +78,7 @@ def unrolled(
             f"optimizer is {describe(optimizer)}, which has no init and update. "
             "Pass one from fgrad.optim, such as fgrad.optim.sgd(0.1)."
         )
-    indexed = IndexedData(data, in_axes)
+    indexed = IndexedData(data, in_axes, float_type(params))
     steps = schedule(indexed, batches, epochs, batch_size, key)
     dropout_key = None if dropout_key is None else random.single(dropout_key).clone()
     with torch.inference_mode(False), torch.no_grad(), one_call():
@@ -125,13 +127,13 @@ class Unrolled:
             lambda *args: snapshot.function(*args, *key),
             MarkedCall((params,), {}),
             set(map(_torch.storage_key, given.marked)),
-            Examples(batch, in_axes),
+            as_examples(batch, in_axes),
             bool(autocast_settings()) or any(tensor.itemsize < 4 for tensor in given.marked),
         )
         self._step = step = Step(loss, optimizer, in_axes, self._structure(loss, params, in_axes))
         step.check_slope(params, *self._inputs(0))
-        self._forward = transforms.jit(step.forward) if jit else step.forward
-        self._backward = transforms.jit(step.backward) if jit else step.backward
+        self._forward = _compiled(step.forward) if jit else step.forward
+        self._backward = _compiled(step.backward) if jit else step.backward
         start = params, step.optimizer.init(params)
         self._state_bytes = sum(tensor.nbytes for tensor in tensor_leaves(start))
         self._checkpoints: Checkpoints[State] = Checkpoints(len(batches), self._state_bytes)
@@ -193,7 +195,7 @@ class Unrolled:
     def _structure(self, loss: Loss, params: Tree, in_axes: Axes) -> Structure:
         key = [] if self._dropout_key is None else [self._moved(self._dropout_key)]
         steps = (step for step, indices in enumerate(self.batches) if len(indices) > 1)
-        batches = (Examples(self._inputs(step)[0], in_axes) for step in steps)
+        batches = (as_examples(self._inputs(step)[0], in_axes) for step in steps)
         if (first := next(batches, None)) is None:
             return Mean()
         is_low_precision = bool(autocast_settings()) or any(t.itemsize < 4 for t in tensor_leaves(params))
@@ -224,14 +226,17 @@ class Unrolled:
         state, _ = self._forward(state, *self._inputs(step))
         return state
 
-    def _inputs(self, step: int) -> tuple[tuple[Any, ...], Tensor | None]:
+    def _inputs(self, step: int) -> tuple[Inputs, Tensor | None]:
         """A step's batch, and a key for each of its examples."""
         indices, keys = self.batches[step], None
         if self._dropout_key is not None:
             # By index, not by place in the batch, so that removing an example leaves the others' draws alone.
             keys = vmap(random.fold_in, (None, 0))(random.fold_in(self._dropout_key, step), indices)
-        inputs: tuple[Any, Any] = self._moved((self._data.batch(indices.tolist()), keys))
-        return inputs
+        batch: Any = self._data.batch(indices.tolist())
+        if isinstance(batch, Collated):
+            batch = batch if self._device is None else batch.to(self._device)
+            batch.alike(range(batch.size))  # which collates them, outside the step's derivatives
+        return self._moved(batch), self._moved(keys)
 
     def _moved(self, values: Tree) -> Tree:
         return values if self._device is None else tree.to(values, device=self._device)
@@ -246,6 +251,7 @@ class Unrolled:
                 "With dropout_key the loss takes a key, so it cannot be the measure too. Pass "
                 "measure=, a function of (params, *batch) that runs the model with train=False."
             )
+        queries = self._data.data.completed(queries, "queries", measure is not None)
         measure = self._step.loss if (own := self._watch.as_measure(measure)) is None else own
         check_callable(measure)
         chunks = self._gradients(measure, queries, reduction is not None)
@@ -277,7 +283,10 @@ class Unrolled:
         )
         for batch in final.measured(measure, queries, is_constant and measure is self._step.loss):
             for part in batch.split(self._chunk_size):
-                yield part.size, final.space.embed(part.sum() if summed else part.dense())
+                yield (
+                    part.size - (batch.undrawn if part.start == batch.start else 0),
+                    final.space.embed(part.sum() if summed else part.dense()),
+                )
 
     def _adjoint(self, gradients: list[Tensor]) -> Adjoint:
         """A measurement does not depend on the optimizer's last state."""
@@ -342,6 +351,14 @@ class Unrolled:
                 "data, and what the loss closes over, must stay as they were, and draw only from keys. On a "
                 "GPU, call torch.use_deterministic_algorithms(True)."
             )
+
+
+def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    """A batch that is collated again for each example has other shapes at each step."""
+    fast = transforms.jit(function)
+    return lambda state, batch, *rest: (function if isinstance(batch, Collated) else fast)(
+        state, batch, *rest
+    )
 
 
 def _first_not_finite(values: Tensor) -> int | None:

@@ -58,7 +58,7 @@ def _summary(item: Any) -> tuple[Any, list[Tensor]]:
         tensor = _torch.raw(item)
         if not has_values(tensor):
             return (id(tensor), _version(tensor)), []
-        sums = [part for dense in dense_parts(tensor.detach()) for part in _sums(dense)]
+        sums = [part for dense in dense_parts(tensor.detach()) for part in word_sums(dense)]
         return (tensor.dtype, tensor.device, None if tensor.is_nested else tensor.shape), sums
 
 
@@ -87,7 +87,7 @@ def _of_array(array: np.ndarray[Any, Any]) -> int | None:
     return zlib.crc32(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
 
 
-def _sums(tensor: Tensor) -> list[Tensor]:
+def word_sums(tensor: Tensor) -> list[Tensor]:
     if not tensor.numel():
         return []
     tensor = tensor.resolve_conj().resolve_neg()

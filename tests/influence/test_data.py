@@ -1,5 +1,8 @@
+import datasets
+import pandas as pd
 import pytest
 import torch
+from accelerate.data_loader import prepare_data_loader
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils import data as torch_data
 from torch.utils.data import DataLoader, TensorDataset
@@ -57,6 +60,15 @@ FORMS = {
     "list": lambda: [X, Y],
     "numpy": lambda: (X.numpy(), Y.numpy()),
     "dataset": lambda: PAIRS,
+    "list of pairs": lambda: list(PAIRS),
+    "list of numbers": lambda: list(zip(X.tolist(), Y.tolist(), strict=True)),
+    "pandas": lambda: (pd.DataFrame(X.numpy(), index=range(7, 0, -1)), pd.Series(Y.numpy())),
+    "pandas with arrays": lambda: (pd.Series(list(X.numpy())), pd.Series(Y.numpy(), dtype="Float64")),
+    "accelerate": lambda: prepare_data_loader(DataLoader(PAIRS, 3, shuffle=True), None, 2, 1),
+    "accelerate's stream": lambda: prepare_data_loader(DataLoader(Stream(list(PAIRS)), 3), None, 2, 1),
+    "batches by index": lambda: DataLoader(
+        PAIRS, None, sampler=torch_data.BatchSampler(torch_data.RandomSampler(PAIRS), 4, False)
+    ),
     "duck-typed dataset": Duck,
     "stream": lambda: Stream(list(PAIRS)),
     "short last batch": lambda: DataLoader(PAIRS, 3),
@@ -72,8 +84,8 @@ FORMS = {
 @pytest.mark.parametrize("batch_size", [None, 2])
 @pytest.mark.parametrize("form", FORMS)
 def test_forms_give_dataset_order_and_leave_the_generator(form, batch_size):
-    state = torch.get_rng_state()
-    truth.assert_close(scores(FORMS[form](), batch_size=batch_size), gram(loss, (X, Y)))
+    data, state = FORMS[form](), torch.get_rng_state()
+    truth.assert_close(scores(data, batch_size=batch_size), gram(loss, (X, Y)))
     assert torch.equal(torch.get_rng_state(), state)
 
 
@@ -92,7 +104,9 @@ def test_a_loader_keeps_its_own_generator():
 def test_a_mapping_is_one_argument():
     rows = [{"x": x, "y": y, "name": str(y)} for x, y in PAIRS]
     whole = {"x": X, "y": Y, "name": [row["name"] for row in rows]}
-    for data in (whole, DataLoader(rows, 3)):
+    table = datasets.Dataset.from_dict({"x": X.numpy(), "y": Y.numpy()})
+    columns = dict(pd.DataFrame({"x": X.tolist(), "y": Y.numpy(), "name": whole["name"]}))
+    for data in (whole, DataLoader(rows, 3), rows, table, table.to_iterable_dataset(), columns):
         truth.assert_close(scores(data, loss_of_mapping, batch_size=2), gram(loss, (X, Y)))
 
 
@@ -136,11 +150,8 @@ def test_batches_move_to_the_parameters():
     ("data", "message"),
     [
         (iter([(X, Y)]), "one-shot iterator"),
-        (list(PAIRS), "For examples, pass DataLoader"),
-        (DataLoader(PAIRS, sampler=torch_data.SubsetRandomSampler([1, 2])), "SubsetRandomSampler"),
-        (DataLoader(PAIRS, sampler=torch_data.RandomSampler(PAIRS, replacement=True)), "skip or repeat"),
-        (DataLoader(PAIRS, sampler=torch_data.RandomSampler(PAIRS, num_samples=3)), "skip or repeat"),
-        (DataLoader(PAIRS, batch_sampler=[[1, 0], [2]]), "skip or repeat"),
+        ([{"x": X}, (X, Y)], r"pass tuple\(data\)"),
+        ([(steps,) for steps in RAGGED], "collate_fn"),
         (DataLoader(Stream(PAIRS), num_workers=2), "2 workers"),
         ((X, Y[:3]), "different numbers of examples"),
         ((X[:0], Y[:0]), "empty"),
@@ -166,25 +177,10 @@ def test_a_stream_that_runs_dry():
         fitted.top_k((X, Y), 8)
 
 
-@pytest.mark.parametrize(
-    ("change", "message"),
-    [(lambda rows: sorted(rows, key=len), "reorders"), (lambda rows: rows[1:], "2 examples out of 3")],
-)
-def test_a_collate_function_that_loses_the_indices(change, message):
-    loader = DataLoader(RAGGED, 3, collate_fn=lambda rows: pad_sequence(change(rows), batch_first=True))
-    with pytest.raises(ValueError, match=message):
+def test_a_collate_function_that_drops_examples():
+    loader = DataLoader(RAGGED, 3, collate_fn=lambda rows: pad_sequence(rows[1:], batch_first=True))
+    with pytest.raises(ValueError, match="fails on example 0 alone"):
         scores(loader, sequence_loss)
-
-
-def test_random_augmentation_is_refused():
-    class Noisy(Duck):
-        def __getitem__(self, index):
-            return X[index] + torch.randn(3), Y[index]
-
-    state = torch.get_rng_state()
-    with pytest.raises(ValueError, match="random augmentation"):
-        scores(Noisy())
-    assert torch.equal(torch.get_rng_state(), state)
 
 
 def test_a_loader_with_an_iteration_of_its_own_is_refused():
@@ -194,3 +190,43 @@ def test_a_loader_with_an_iteration_of_its_own_is_refused():
 
     with pytest.raises(TypeError, match="collate_fn"):
         fit(lambda w, x: (w * x).sum(), torch.ones(1), Doubling(torch.ones(3)), method="dot")
+
+
+@pytest.mark.parametrize("data", [(X, Y), PAIRS, DataLoader(PAIRS, 3)], ids=["tensors", "dataset", "loader"])
+def test_one_row_as_a_query(data):
+    fitted, expected = fit(loss, {"w": W}, data, method="dot"), gram(loss, (X, Y))[2:3]
+    for row in (PAIRS[2], (X[2].numpy(), float(Y[2])), [PAIRS[2]], (X[2:3], Y[2:3])):
+        truth.assert_close(fitted.scores(row), expected)
+        truth.assert_close(fitted.scores(row, loss), expected)
+    truth.assert_close(fitted.on(PAIRS[2]).scores((X, Y)), expected.T)
+
+
+def test_one_row_of_a_mapping_and_of_time_major_data():
+    fitted = fit(loss_of_mapping, {"w": W}, {"x": X, "y": Y, "name": list("abcdefg")}, method="dot")
+    truth.assert_close(fitted.scores({"x": X[2], "y": Y[2], "name": "c"}), gram(loss, (X, Y))[2:3])
+    fitted = fit(lambda p, x, y: loss(p, x.T, y), {"w": W}, (X.T, Y), method="dot", in_axes=(1, 0))
+    truth.assert_close(fitted.scores((X[2], Y[2])), gram(loss, (X, Y))[2:3])
+
+
+def test_a_row_that_a_measure_may_take_as_several_queries():
+    fitted = fit(sequence_loss, {"w": W}, X, method="dot")
+    truth.assert_close(fitted.scores(X[0]), fitted.scores(X[:1]))
+    assert fitted.scores(torch.arange(2), lambda p, i: p["w"][i].sum()).shape == (2, 7)
+    with pytest.raises(ValueError, match="may also take it as 3 queries"):
+        fitted.scores(torch.arange(3), lambda p, i: p["w"][i].sum())
+
+
+def test_a_list_of_batches_is_no_list_of_queries():
+    with pytest.raises(TypeError, match="look like batches"):
+        fit(loss, {"w": W}, (X, Y), method="dot").scores([(X[:2], Y[:2]), (X[2:4], Y[2:4])])
+
+
+def test_a_dataset_that_pads_what_is_read_together():
+    rows = [X[:1]] * 17 + [X]
+
+    class Padding(torch_data.Subset):
+        def __getitems__(self, indices):
+            return list(pad_sequence([rows[index] for index in indices], batch_first=True))
+
+    expected = gram(sequence_loss, *((steps[None],) for steps in rows))
+    truth.assert_close(scores(Padding(rows, range(18)), sequence_loss), expected)

@@ -16,13 +16,14 @@ import torch
 from torch import Tensor
 
 from fgrad.calls.watcher import guarded
-from fgrad.data.gradients import Gradients
+from fgrad.data.gradients import Gradients, Noun
 from fgrad.data.objective.removal import Removal
 from fgrad.data.objective.structure import Coupled, Weighted
 from fgrad.data.space import Picks, Space
 from fgrad.per_example.engine import Problem
 from fgrad.per_example.leaf import LeafGrads
 from fgrad.per_example.terms import Common, Dense
+from fgrad.per_example.values import per_example_values
 
 if TYPE_CHECKING:
     from fgrad.data.training import Batch, Training
@@ -143,6 +144,15 @@ class WeightedObjective(Objective):
 
         def divisors(batch: Batch) -> Tensor:
             rows = range(batch.examples.size)
+            if batch.weights is not None:
+                with torch.enable_grad():
+                    each = per_example_values(
+                        lambda *args: self._terms.run(origin.loss, args, ones)[1],
+                        origin.params,
+                        origin.params.marked,
+                        batch.examples,
+                    )
+                return batch.weighed(each.detach()).sum(0)
 
             def run(tensors: list[Tensor]) -> Tensor:
                 args = (
@@ -175,7 +185,7 @@ class WeightedObjective(Objective):
         factors, directions = self._factors, self._directions  # no pass may start inside the loss
         gradients, counts = training.with_aux(self._of_example, batch, keeps_factors)
         if self._tally is not None:
-            self._tally[batch.start] = counts.sum(0)
+            self._tally[batch.start] = batch.weighed(counts).sum(0)
         weights = counts * factors
         if directions is not None:
             ones = weights.new_ones(len(weights), int(bool(self._terms.sums)))
@@ -209,6 +219,12 @@ class WeightedObjective(Objective):
     def _gradient(self, batch: Batch, factors: Tensor, of_sums: float) -> Tensor:
         """(1, P)"""
         origin = self._origin
+        if batch.weights is not None:
+            size = batch.examples.size
+            each, _ = origin.with_aux(
+                lambda *args: self._run(args, factors * size, of_sums * size), batch, False
+            )
+            return each.weighted_sums(batch.weights[None] / size)
         problem = Problem(
             lambda *args: self._run(args, factors, of_sums)[0], False, origin.params, batch.examples
         )
@@ -253,7 +269,7 @@ class CoupledObjective(Objective):
         removal = Removal(training.loss, training.params, whole.examples, self.structure.reused)
         first = batch.start - whole.start
         rows, scale = range(first, first + batch.examples.size), self._origin.size / self.batch_count
-        return Removals(training.space, removal, rows, batch.start, scale)
+        return Removals(training.space, removal, rows, batch.start, scale, training.noun)
 
     def as_queries(self, training: Training, batch: Batch) -> Iterator[tuple[Gradients, Gradients]]:
         shares = self.shares(training, batch)
@@ -274,8 +290,10 @@ class Removals(Gradients):
 
     has_factors = False
 
-    def __init__(self, space: Space, removal: Removal, rows: range, start: int, scale: float) -> None:
-        self.space, self.start, self.noun = space, start, "training example"
+    def __init__(
+        self, space: Space, removal: Removal, rows: range, start: int, scale: float, noun: Noun
+    ) -> None:
+        self.space, self.start, self.noun = space, start, noun
         self.size, self.stop = len(rows), start + len(rows)
         self._removal, self._rows, self._scale = removal, rows, scale
 
@@ -290,7 +308,12 @@ class Removals(Gradients):
         if self._is_built:
             return super().__getitem__(examples)
         return Removals(
-            self.space, self._removal, self._rows[examples], self.start + examples.start, self._scale
+            self.space,
+            self._removal,
+            self._rows[examples],
+            self.start + examples.start,
+            self._scale,
+            self.noun,
         )
 
     def pieces(self) -> list[Removals]:

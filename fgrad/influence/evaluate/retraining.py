@@ -15,11 +15,15 @@ from torch import Tensor
 
 from fgrad import optim, random, tree
 from fgrad.data.batches import Data
+from fgrad.data.collated import Collated
+from fgrad.data.forms import float_type
 from fgrad.data.progress import Progress
 from fgrad.data.training import Loss
 from fgrad.influence.evaluate.arguments import as_booleans, as_tensor, key_or_default
+from fgrad.per_example.examples import Examples
+from fgrad.per_example.values import per_example_values
 from fgrad.transforms.axes import check_count, chunks, require_counts
-from fgrad.transforms.grad import check_callable, grad
+from fgrad.transforms.grad import MarkedCall, check_callable, grad
 from fgrad.transforms.vmap import vmap
 from fgrad.tree.core import Tree, describe
 from fgrad.tree.display import counted, place
@@ -109,8 +113,16 @@ class Trainer:
         if not tensors:
             raise ValueError("init gives no tensors. Select at least one, as with trainable=.")
         self._device, self._params_bytes = tensors[0].device, sum(tensor.nbytes for tensor in tensors)
-        self._data = tree.to(_in_memory(data), device=self._device)
-        self._size = len(_tensors_in(self._data)[0])
+        self._dtype = float_type(tensors)
+        self._source = Data(data, "data", 0, sys.maxsize, self._dtype)
+        self._examples = _in_memory(self._source).to(self._device)
+        self._sampling = sampling = self._source.sampling
+        self._size = sampling.length
+        self._positions = sampling.placed(torch.arange(sampling.size, device=self._device))
+        self._is_drawn = sampling.placed(torch.ones(sampling.size, dtype=torch.bool))
+        self._data = (
+            None if isinstance(self._examples, Collated) else _only_tensors(self._examples.whole(), "data")
+        )
 
     def train(self, subset: Any = None, *, key: Tensor | None = None) -> Tree:
         """The parameters after training on all the data, or where the `(N,)` booleans `subset` are true.
@@ -149,12 +161,13 @@ class Trainer:
         tensor([4.5000, 8.0000, 6.1250, 1.1250])
         """
         kept = self._checked(as_booleans("subsets", subsets, "(M, N)", 2), "subsets")
+        queries = self._source.completed(queries, "queries", measure is not None)
         measure = self._loss if measure is None else measure
         check_callable(measure)
         require_counts(seeds=seeds)
         check_count("chunk_size", chunk_size)
         # Batches of the training's size make measuring take no more memory than a step.
-        batches = Data(queries, "queries", 0, self._batch_size or self._size)
+        batches = Data(queries, "queries", 0, self._batch_size or self._size, self._dtype)
         key = key_or_default(key)
         # A fault in the measure should show now, not after the first training.
         self._measure(measure, self._initial(key[None]), batches)
@@ -195,7 +208,7 @@ class Trainer:
 
     def _one_subset(self, subset: Any) -> Tensor:
         if subset is None:
-            return torch.ones(1, self._size, dtype=torch.bool)
+            return self._is_drawn[None]
         return self._checked(as_booleans("subset", subset, "(N,)", 1)[None], "subset")
 
     def _checked(self, kept: Tensor, name: str) -> Tensor:
@@ -204,6 +217,7 @@ class Trainer:
                 f"data has {counted(self._size, 'example')}, but the last axis of {name} has "
                 f"{kept.shape[1]:,}. Give one boolean for each training example."
             )
+        kept = kept & self._is_drawn
         if not kept.any(1).all():
             raise ValueError(f"Subset {int(kept.any(1).int().argmin())} is empty. Keep at least one example.")
         return kept
@@ -211,7 +225,9 @@ class Trainer:
     def _chunks(self, kept: Tensor, seeds: int, chunk_size: int | None) -> Iterator[list[tuple[int, int]]]:
         """(subset, seed) pairs that can train together: their batches have the same shapes."""
         sizes = kept.sum(1)
-        example_bytes = sum(tensor.nbytes for tensor in _tensors_in(self._data)) // self._size
+        if self._data is None or self._sampling.visits is not None:  # then no two are known to
+            chunk_size = 1
+        example_bytes = sum(tensor.nbytes for tensor in _tensors_in(self._data)) // self._sampling.size
         for size in sizes.unique().tolist():
             models = list(itertools.product((sizes == size).nonzero()[:, 0].tolist(), range(seeds)))
             model_bytes = self._params_bytes + example_bytes * min(self._batch_size or size, size)
@@ -233,26 +249,36 @@ class Trainer:
 
         for epoch in range(self._epochs):
             # All N are shuffled, so that one key puts the examples that two subsets share in the same order.
-            if self._batch_size is None:
+            if self._sampling.visits is not None:
+                order = self._sampling.epoch(random.fold_in(random.split(keys[0])[1], epoch).cpu())[None]
+            elif self._batch_size is None:
                 order = torch.arange(self._size).expand_as(kept)
             else:
                 order = vmap(shuffled, in_axes=(0, None))(keys, epoch).cpu()
             order = order[kept.gather(1, order)].reshape(len(kept), -1)
-            yield from order.to(self._device).split(self._batch_size or self._size, 1)
+            if order.numel():
+                yield from order.to(self._device).split(self._batch_size or order.shape[1], 1)
 
     def _train(self, kept: Tensor, keys: Tensor, progress: Progress, done: int) -> Tree:
         gradient = grad(self._loss)
 
-        @vmap
         def step(params: Tree, state: Tree, batch: tuple[Any, ...]) -> tuple[Tree, Tree]:
             updates, state = self._optimizer.update(gradient(params, *batch), state, params)
             return optim.apply_updates(params, updates), state
 
+        mapped = vmap(step)
         with torch.no_grad():
             params = self._initial(keys)
             state = vmap(self._optimizer.init)(params)
             for indices in self._batches(kept, keys):
-                params, state = step(params, state, _rows(self._data, indices))
+                positions = self._positions[indices]
+                if self._data is not None:
+                    params, state = mapped(params, state, _rows(self._data, positions))
+                else:
+                    params, state = tree.map(lambda x: x[0] if isinstance(x, Tensor) else x, (params, state))
+                    params, state = tree.stack(
+                        [step(params, state, self._examples.part(positions[0].tolist()).whole())]
+                    )
                 done += indices.numel()
                 progress.reach(done)
         return params
@@ -261,7 +287,7 @@ class Trainer:
         """`(C, Q)`. As for per-example gradients, a query is a batch of one."""
 
         def one(params: Tree, query: tuple[Any, ...]) -> Tensor:
-            value = measure(params, *tree.map(lambda x: x[None] if isinstance(x, Tensor) else x, query))
+            value = measure(params, *query)
             if not isinstance(value, Tensor) or value.numel() != 1:
                 found = f"shape {tuple(value.shape)}" if isinstance(value, Tensor) else describe(value)
                 raise ValueError(
@@ -269,10 +295,24 @@ class Trainer:
                 )
             return value.reshape(())
 
-        each = vmap(vmap(one, in_axes=(None, 0)), in_axes=(0, None))
+        def of_row(params: Tree, row: tuple[Any, ...]) -> Tensor:
+            return one(params, tree.map(lambda x: x[None] if isinstance(x, Tensor) else x, row))
+
+        def of_batch(examples: Examples) -> Tensor:
+            if isinstance(examples, Collated):
+                return torch.stack(
+                    [of_model(MarkedCall((model,), {}), examples) for model in tree.unstack(params)]
+                )
+            each = vmap(vmap(of_row, in_axes=(None, 0)), in_axes=(0, None))
+            values: Tensor = each(params, _only_tensors(examples.whole(), "queries"))
+            return values
+
+        def of_model(call: MarkedCall, examples: Examples) -> Any:
+            return per_example_values(lambda params, *query: one(params, query), call, call.marked, examples)
+
         with torch.no_grad():
-            batches = (_only_tensors(batch.to(self._device).whole(), "queries") for _, batch in queries)
-            return torch.cat([each(params, batch) for batch in batches], 1)
+            found = torch.cat([of_batch(batch.to(self._device)) for _, batch in queries], 1)
+        return found if queries.is_drawn is None else found * queries.is_drawn.to(found.device)
 
 
 def _check_measured(measured: Tensor, models: list[tuple[int, int]]) -> None:
@@ -293,13 +333,16 @@ def _rows(data: tuple[Any, ...], indices: Tensor) -> Any:
     return tree.map(lambda x: x[indices] if isinstance(x, Tensor) else x, data)
 
 
-def _in_memory(data: Any) -> tuple[Any, ...]:
-    (_, whole), *more = Data(data, "data", 0, sys.maxsize)
+def _in_memory(data: Data) -> Examples:
+    if data.loader is not None and data.size is not None:
+        [whole] = data.loader.read([range(data.size)])
+        return whole
+    (_, whole), *more = data
     if more:
         raise ValueError(
             "data yields ready-made batches, which cannot be shuffled. Pass its examples instead."
         )
-    return _only_tensors(whole.whole(), "data")
+    return whole
 
 
 def _only_tensors(batch: tuple[Any, ...], role: str) -> tuple[Any, ...]:

@@ -84,7 +84,7 @@ class Features:
         for member, embed, unit in zip(self.members, self._embeddings, self._units, strict=True):
             member.scored.check_unchanged()
             rows, products = [], []
-            for queries, shares in member.scored.objective.as_queries(member.scored, batch):
+            for queries, shares in member.scored.as_queries(batch):
                 rows.append(row := self._part(embed, shares))
                 products.append((row * (row if queries is shares else self._part(embed, queries))).sum(1))
             parts.append(torch.cat(rows))

@@ -32,7 +32,7 @@ def part_of(members: Sequence[Member], training: Training, digest: str) -> Part:
         if sizes := identity.batch_sizes(member.scored.beside(training)):
             digest = hashlib.blake2b(f"{digest} {sizes}".encode(), digest_size=16).hexdigest()
             break
-    return Part(training.size, digest)
+    return Part(training.data.length or training.size, digest)
 
 
 def describe(members: Sequence[Member], dim: int, seed: int) -> dict[str, Any]:

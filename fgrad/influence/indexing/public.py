@@ -89,6 +89,7 @@ def _create(folder: Path, members: Sequence[Member], now: dict[str, Any]) -> Non
     widths = features.widths(training.first())
     if training.group.rank == 0:
         has_self_scores = any(entry["loss"]["objective"] != "plain" for entry in now["members"])
+        has_self_scores |= training.data.is_weighted
         Store.create(folder, now, widths, features.dtype, has_self_scores)
     training.group.barrier()
 
