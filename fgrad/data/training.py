@@ -332,6 +332,10 @@ class Training:
     def spread(self) -> Batch:
         return self._batch(0, self.data.spread())
 
+    def samples(self, count: int) -> list[Batch]:
+        """A few unlike examples."""
+        return [self._batch(0, self.data.spread(count))]
+
     def part(self, batch: Batch, rows: range) -> Batch:
         part = self._batch(batch.start + rows.start, batch.examples.part(rows))
         weights = None if batch.weights is None else batch.weights[rows.start : rows.stop]
@@ -486,6 +490,11 @@ class _WholeBatches(Training):
 
     def spread(self) -> Batch:
         return self.first()
+
+    def samples(self, count: int) -> list[Batch]:
+        return [
+            _as_one_example(0, batch) for size in (count, count - 1) for batch in self.origin.samples(size)
+        ]
 
 
 class _Arguments:
