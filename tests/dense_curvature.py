@@ -46,6 +46,13 @@ def dense_ggn(model, head, params, data, penalty=None, in_axes=0):
     return total if penalty is None else total + hessian(lambda v: penalty(unflat(v, params)), flat(params))
 
 
+def whole_ggn(model, head, params, data, penalty=None):
+    """With all the data as one batch."""
+    return dense_ggn(
+        lambda p, _: model(p, *data), lambda o, _: head(o, *data), params, (torch.zeros(1),), penalty
+    )
+
+
 def small_network(classes=3):
     params = {"w1": torch.randn(4, 3), "b1": torch.randn(4), "w2": torch.randn(classes, 4)}
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import enum
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, Self, TypeVar
@@ -13,9 +14,10 @@ from torch import Tensor
 
 from fgrad import _torch
 from fgrad.calls.fused import FUSED
-from fgrad.calls.operands import Args, Func, Kwargs, operands, requires_grad, tensors_in
+from fgrad.calls.operands import Args, Func, Kwargs, ModelCall, operands, requires_grad, tensors_in
 from fgrad.calls.watcher import Plan, dropped_weight, running
-from fgrad.curvature.losses import STANDARD, named_arguments, new_leaf
+from fgrad.curvature.convex import LENGTHS, LINKS, as_convex
+from fgrad.curvature.losses import STANDARD, Output, named_arguments, new_leaf
 from fgrad.errors import users_place
 from fgrad.transforms.batching import MapWatcher
 from fgrad.transforms.batching.backward import constant_grad
@@ -27,10 +29,10 @@ _BACKWARD = frozenset([torch.autograd.grad, torch.autograd.backward, Tensor.back
 
 
 def output(value: T) -> T:
-    """Mark a tensor, or a tree of them, as the model's output in a custom loss. It returns its argument.
+    """Mark a tensor, or a tree of them, as the model's output, in place of the one that fgrad would find.
 
     The Gauss-Newton matrix keeps the loss's Hessian in the outputs, and treats the model as linear up to
-    them. If a loss marks any output, only the marked ones count.
+    them. If a loss marks any output, only the marked ones count. It returns its argument.
 
     >>> def loss(w, x):
     ...     return fgrad.curvature.output(x @ w).cosh().sum()
@@ -45,15 +47,38 @@ def output(value: T) -> T:
     return value
 
 
+class Where(enum.Enum):
+    """The places in which outputs are looked for. The values are for reprs."""
+
+    MARKS = "the marked outputs"
+    LOSSES = "the inputs of standard losses"
+    CONVEX = "the inputs of the last convex operations"
+    MODEL = "the output of apply"
+    LAYERS = "the outputs of the last layers"
+
+    @property
+    def is_searched(self) -> bool:
+        """Whether most candidates lie inside the model, so that only those that were chosen count."""
+        return self not in (Where.MARKS, Where.LOSSES)
+
+
 class Passed(NamedTuple):
     """In a plan: this call or mark has no output. Not every way of running can tell, so it is remembered."""
 
-    why: Literal["penalty", "transformed"]
+    why: Literal["penalty", "transformed", "inner"]
+    site: Hashable
+
+
+@dataclass(frozen=True)
+class Chosen:
+    """In a plan: the survey has found an output here."""
+
     site: Hashable
 
 
 @dataclass
 class Call:
+    kind: type[Output]
     func: Func
     arguments: Kwargs
     outputs: dict[str, Tensor]
@@ -68,37 +93,67 @@ class Mark(NamedTuple):
 
 
 class Cutter(Collector):
-    """Detaches the outputs: the marked ones if `by_name`, else what the standard losses are given."""
+    """Detaches the outputs. A survey gives it `params`, the tensors that the parameters came from."""
 
     keeps_activations = True
 
-    def __init__(self, by_name: bool, plan: Plan, looks_for_penalties: bool) -> None:
+    def __init__(self, where: Where, plan: Plan, params: Sequence[Tensor]) -> None:
         super().__init__([], plan)
-        self.by_name, self.saw_name = by_name, False
-        self._looks_for_penalties = looks_for_penalties
+        self.where, self.saw_name = where, False
+        self._is_surveying, self._params = bool(params), set(map(_torch.storage_key, params))
         self._watcher, self._level = running.watchers[-1], _torch.current_level()
         self._visits: collections.Counter[Hashable] = collections.Counter()
+        # By identity, the results of lengths and links, and the calls that made them.
+        self._made: dict[int, tuple[Tensor, Func, Args, Kwargs]] = {}
         self.calls: list[Call] = []
         self.marks: list[Mark] = []
+        # The operands of calls that may or may not see the data. Only other examples can tell.
+        self.doubts: dict[Hashable, list[Tensor]] = {}
 
     def fork(self) -> Self:
         twin = super().fork()
-        twin._visits, twin.calls, twin.marks = self._visits.copy(), [], []
+        twin._visits, twin._made = self._visits.copy(), self._made.copy()
+        twin.calls, twin.marks, twin.doubts = [], [], {}
         return twin
 
     def copy_of(self, tensor: Tensor) -> Tensor:
         return self._watcher.copy_of(tensor)
 
+    @property
+    def _cuts_calls(self) -> bool:
+        return self.where in (Where.LOSSES, Where.CONVEX)
+
     def collects(self, func: Func, args: Args, kwargs: Kwargs) -> bool:
         is_loss = func in STANDARD or func is getattr(F, "linear_cross_entropy", None)
-        return is_loss and not self.by_name and any(map(_is_tracked, operands(args, kwargs)))
+        is_loss |= self.where is Where.CONVEX and as_convex(func, args, kwargs) is not None
+        return is_loss and self._cuts_calls and any(map(_is_tracked, operands(args, kwargs)))
 
     def name(self, tensor: Tensor) -> Tensor:
         self.saw_name = True
-        if not (self.by_name and _is_tracked(tensor)):
+        return self._mark(tensor) if self.where is Where.MARKS else tensor
+
+    def call_model(self, call: ModelCall) -> Any:
+        if self.where is not Where.MODEL:
+            return NotImplemented
+        return map_tensor_leaves(self._mark_result, call.run())
+
+    def _mark_result(self, tensor: Tensor) -> Tensor:
+        if not tensor.ndim:  # a loss that the model has computed, whose curvature a cut here would lose
+            return tensor
+        if id(tensor) not in self._made:
+            return self._mark(tensor)
+        _, link, args, kwargs = self._made.pop(id(tensor))
+        linked: Tensor = link(self._mark(args[0]), *args[1:], **kwargs)
+        return linked
+
+    def _mark(self, tensor: Tensor) -> Tensor:
+        if not _is_tracked(tensor):
             return tensor
         self.leave_maps()
-        if (site := self._site(output, [tensor])) is None or not tensor.requires_grad:
+        return self._replace(tensor, self._site(output, [tensor]))
+
+    def _replace(self, tensor: Tensor, site: Hashable | None) -> Tensor:
+        if site is None or not tensor.requires_grad:
             return tensor
         if not tensor.is_complex():
             self.marks.append(Mark(tensor.clone(), new_leaf(tensor), site))
@@ -115,49 +170,88 @@ class Cutter(Collector):
             kwargs = kwargs | {"weight": dropped_weight()}
         if func in _BACKWARD and _torch.current_level() == self._level:
             self._before_backward(func, args)
-        if not self.by_name and func is getattr(F, "linear_cross_entropy", None):
+        if self._cuts_calls and func is getattr(F, "linear_cross_entropy", None):
             with self:
                 return FUSED[func](*args, **kwargs)
-        if self.by_name or func not in STANDARD:
-            return func(*args, **kwargs)
+        if self._cuts_calls and (result := self._cut_call(func, args, kwargs)) is not None:
+            return result
+        result = func(*args, **kwargs)
+        if not (self.where.is_searched and isinstance(result, Tensor) and _is_tracked(result)):
+            return result
+        if self.where is Where.LAYERS:
+            return self._after_layer(func, operands(args, kwargs), result)
+        if args and func in (LINKS if self.where is Where.MODEL else LENGTHS):
+            self._made[id(result)] = result, func, args, kwargs
+        return result
+
+    def _cut_call(self, func: Func, args: Args, kwargs: Kwargs) -> Tensor | None:
+        convex = as_convex(func, args, kwargs) if self.where is Where.CONVEX else None
+        if func not in STANDARD and (convex is None or id(args[0]) in self._made):
+            return None
         tensors = operands(args, kwargs)
         # A standard loss of complex numbers is no sum over real entries, so it needs a mark.
         if not any(map(_is_tracked, tensors)) or any(tensor.is_complex() for tensor in tensors):
-            return func(*args, **kwargs)
+            return None
         if (site := self._site(func, tensors)) is None:
-            return func(*args, **kwargs)
-        given = named_arguments(func, args, kwargs)
+            return None
+        names: Sequence[str] = ["input"]
+        if convex:
+            kind, func, given = convex
+        else:
+            (kind, names), given = STANDARD[func], named_arguments(func, args, kwargs)
         outputs = {
             name: given[name].clone()
-            for name in STANDARD[func][1]
+            for name in names
             if isinstance(given[name], Tensor) and given[name].requires_grad
         }
         if not outputs:
-            return func(*args, **kwargs)
+            return None
         given |= {name: tensor.detach() for name, tensor in outputs.items()}
-        result = func(**given)
-        self.calls.append(Call(func, given, outputs, torch.zeros_like(result).requires_grad_(), site))
+        result: Tensor = func(**given)
+        self.calls.append(Call(kind, func, given, outputs, torch.zeros_like(result).requires_grad_(), site))
         return result + self.calls[-1].probe
+
+    def _after_layer(self, func: Func, tensors: list[Tensor], result: Tensor) -> Tensor:
+        """A layer is a call in which parameters meet the data. A penalty meets it too, but as one number."""
+        if any(result is tensor for tensor in tensors) or (site := self._site(func, [])) is None:
+            return result
+        if Chosen(site) in self.plan:
+            return self._replace(result, site)
+        watcher = self._watcher
+        is_layer = (
+            isinstance(watcher, MapWatcher)
+            and watcher.is_mapped(result)
+            and any(
+                _is_tracked(t)
+                and not watcher.is_mapped(t)
+                and (t.numel() > 1 or _torch.storage_key(t) in self._params)
+                for t in tensors
+            )
+        )
+        return self._replace(result, site) if is_layer else result
 
     def _site(self, func: Func, tensors: list[Tensor]) -> Hashable | None:
         """What tells this call from the others in every run, or None if it has no output."""
         depth = len(running.watchers) - running.watchers.index(self)
-        place = (func, users_place(), depth, *(tensor.shape for tensor in tensors))
+        place = (func, users_place(), depth, *(() if self.where.is_searched else (t.shape for t in tensors)))
         self._visits[place] += 1
         site = (place, self._visits[place])
         if _torch.current_level() != self._level:
             self.plan.add(Passed("transformed", site))
-        elif (
-            self._looks_for_penalties
-            and func is not output
-            and isinstance(self._watcher, MapWatcher)
-            and not self._watcher.has_shown_examples
-            and not self._watcher.is_mapped(tensors)  # as in `mse_loss(weight, start)`
-        ):
-            self.plan.add(Passed("penalty", site))
-        return (
-            None if Passed("penalty", site) in self.plan or Passed("transformed", site) in self.plan else site
-        )
+        elif self._is_surveying and self.where not in (Where.MARKS, Where.LAYERS):
+            self._look_for_data(site, tensors)
+        if any(Passed(why, site) in self.plan for why in ("penalty", "transformed", "inner")):  # type: ignore[arg-type]
+            return None
+        return site if self._is_surveying or not self.where.is_searched or Chosen(site) in self.plan else None
+
+    def _look_for_data(self, site: Hashable, tensors: list[Tensor]) -> None:
+        watcher = self._watcher
+        if isinstance(watcher, MapWatcher) and watcher.is_mapped(tensors):
+            return
+        if isinstance(watcher, MapWatcher) and not watcher.has_shown_examples:
+            self.plan.add(Passed("penalty", site))  # as in `mse_loss(weight, start)`
+        elif Passed("inner", site) not in self.plan and Passed("penalty", site) not in self.plan:
+            self.doubts[site] = [tensor.detach().clone() for tensor in tensors]
 
     def _before_backward(self, func: Func, args: Args) -> None:
         """What the loss itself differentiates through is part of the model, as is an inner step's loss."""

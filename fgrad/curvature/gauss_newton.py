@@ -12,16 +12,17 @@ from torch import Tensor
 from fgrad import random
 from fgrad.calls.watcher import running
 from fgrad.curvature import roots
-from fgrad.curvature.losses import CurvatureError
-from fgrad.curvature.operators import Columns, SumOfSquares
+from fgrad.curvature.finding import find_outputs
+from fgrad.curvature.losses import FlatLossError
+from fgrad.curvature.operators import Columns, Hessian, SumOfSquares
 from fgrad.curvature.outputs import Cut, Cutting
 from fgrad.curvature.penalty import Penalty
 from fgrad.curvature.products import first_that_works, hessian_of
 from fgrad.curvature.solvers import Multiply
-from fgrad.curvature.survey import not_smooth, survey
+from fgrad.curvature.survey import Outputs, not_smooth
 from fgrad.data.gradients import Gradients
 from fgrad.data.training import Batch, Training
-from fgrad.errors import summary, warn
+from fgrad.errors import summary, tolerating, warn
 from fgrad.per_example.leaf import add_up
 from fgrad.transforms.batching import MapWatcher
 from fgrad.tree.core import Tree
@@ -33,17 +34,52 @@ class GaussNewton(SumOfSquares):
 
     def __init__(self, training: Training) -> None:
         super().__init__(training)
-        self._cutting = Cutting(self._training.loss)
         self._needs_check = self._is_verified = self._needs_columns = False
 
     @functools.cached_property
+    def _outputs(self) -> Outputs:
+        return find_outputs(self._training)
+
+    @property
+    def _cutting(self) -> Cutting:
+        return self._outputs.cutting
+
+    @property
     def _width(self) -> int:
-        if width := survey(self._training, self._cutting):
-            return width
-        raise CurvatureError(
-            "The loss has no curvature in the model's output, as with an L1 or hinge loss, so its "
-            'Gauss-Newton matrix is zero. Pass curvature="empirical_fisher".'
-        )
+        if not self._outputs.width:
+            raise FlatLossError
+        return self._outputs.width
+
+    def _title(self) -> str:
+        # A repr must not start a pass, in which the other ranks would have to join.
+        if "_outputs" not in vars(self) or not self._cutting.where.is_searched:
+            return super()._title()
+        part = ", positive part" if self._outputs.is_bent else ""
+        return f"{super()._title()} (at {self._cutting.where.value}{part})"
+
+    def _is_hessian(self) -> bool:
+        """Whether the two agree, as for a generalised linear model."""
+        vector, batch = self._space.noise(1), self._training.spread()
+        agree = False
+        with tolerating():
+            want = Hessian(self._training)._of_batch(batch)(vector)
+            error = (self._of_batch(batch)(vector) - want).norm()
+            agree = bool(error <= torch.finfo(want.dtype).eps ** 0.6 * want.norm())
+        return all(self._group.gather(agree))
+
+    def _misses_the_hessian(self) -> bool:
+        """Whether the model is linear, so that the negative part that is left out is all that differs."""
+
+        def total(params: Tree, *batch: Any) -> Tensor:
+            return self._cutting(params, batch, _uneven_sum)
+
+        if not self._outputs.is_bent:
+            return False
+        is_linear = False
+        with tolerating():
+            product = hessian_of(total, self._training, self._training.spread())
+            is_linear = not product(self._space.noise(1)).any()
+        return all(self._group.gather(is_linear))
 
     @functools.cached_property
     def _penalty(self) -> Penalty:
@@ -149,6 +185,11 @@ class GaussNewton(SumOfSquares):
         watcher = running.watchers[-1]
         self._needs_check |= bool(watcher.backward_code) or not isinstance(watcher, MapWatcher)
         return value
+
+
+def _uneven_sum(cut: Cut) -> Tensor:
+    parts = [v.flatten() * torch.arange(1, v.numel() + 1, device=v.device).sin() for v in cut.values]
+    return add_up([cut.rest.detach(), *(part.sum() for part in parts)])
 
 
 def _column(number: int, cut: Cut, index: Tensor) -> Tensor:

@@ -26,8 +26,9 @@ def ggn(
 ) -> Curvature:
     """The Gauss-Newton matrix, or true Fisher, plus the Hessian of terms that depend on `params` alone.
 
-    The model's output is what the loss gives to a standard loss of torch, or marks with `output`. One pass
-    over the data checks that nothing else is left. The arguments are those of `fgrad.influence.fit`.
+    The model's output is what the loss marks with `output`, or gives to a standard loss of torch. In a loss
+    that is written by hand it is searched for, and the repr says where it lies. One pass over the data checks
+    that nothing else is left. The arguments are those of `fgrad.influence.fit`.
 
     >>> def loss(w, x, y):
     ...     return torch.nn.functional.mse_loss(x @ w, y) + w.square().sum()
@@ -47,7 +48,7 @@ def hessian(
     group: Any = None,
     progress: bool = True,
 ) -> Curvature:
-    """The Hessian of the mean of the per-example losses. Away from a minimum it need not be positive.
+    """The Hessian of the training objective. Away from a minimum it need not be positive.
 
     >>> fgrad.curvature.hessian(lambda w, x: (x @ w).pow(3).sum(), -torch.ones(2), torch.eye(2)).diagonal()
     tensor([-3., -3.])

@@ -22,11 +22,21 @@ class CurvatureError(ValueError):
     """The loss has no Gauss-Newton matrix that fgrad can find.
 
     >>> try:
-    ...     fgrad.curvature.ggn(lambda w, x: (x @ w).cosh().sum(), torch.ones(2), torch.eye(2))
+    ...     fgrad.curvature.ggn(lambda w, x: (x @ w).abs().sum(), torch.ones(2), torch.eye(2))
     ... except fgrad.curvature.CurvatureError as error:
-    ...     print(str(error).partition(". ")[0])
-    The loss calls no standard loss of torch on the model's output
+    ...     print(str(error).partition(", ")[0])
+    The loss has no curvature in the model's output
     """
+
+
+class FlatLossError(CurvatureError):
+    """The output was found, so the Hessian is no way out."""
+
+    def __init__(self) -> None:
+        super().__init__(
+            "The loss has no curvature in the model's output, as with an L1 or hinge loss, so its "
+            'Gauss-Newton matrix is zero. Pass curvature="empirical_fisher".'
+        )
 
 
 def no_output(reason: str) -> CurvatureError:
@@ -76,8 +86,12 @@ class Output:
         [hessian] = derivatives([slope], [leaf], [torch.ones_like(slope)])
         return Root.diagonal(wide(self.value), wide(hessian))
 
+    @property
+    def _is_subtracted(self) -> Tensor:
+        return self.weight < 0
+
     def check(self) -> None:
-        if (self.weight < 0).any():
+        if self._is_subtracted.any():
             raise CurvatureError(
                 f"The loss subtracts {self.func.__name__}, so its Gauss-Newton matrix is not positive. "
                 'Pass curvature="hessian" or curvature="empirical_fisher".'

@@ -1,4 +1,4 @@
-"""The curvature of the mean training loss, as an operator over the whole data set."""
+"""The curvature of the training objective, as an operator over the whole data set."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ _LEAST_COLUMNS = 64
 
 
 class Curvature(Matrix):
-    """The curvature of the mean of the per-example losses. Made by `ggn`, `hessian` and `empirical_fisher`.
+    """The curvature of the training objective. Made by `ggn`, `hessian` and `empirical_fisher`.
 
     Call it on a tree like the parameters, or on a stack of them. Each call is one pass over the data.
 
@@ -120,9 +120,12 @@ class Curvature(Matrix):
 
     def __repr__(self) -> str:
         examples, parameters = self._training.origin.describe(), counted(self._space.size, "parameter")
-        return f'Curvature("{self._name}", {examples}, {parameters})'
+        return f"Curvature({self._title()}, {examples}, {parameters})"
 
     # What a kind of curvature gives
+
+    def _title(self) -> str:
+        return f'"{self._name}"'
 
     def _check_loss(self) -> None:
         """Raise if the loss has no such curvature."""

@@ -3,26 +3,24 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
-from fgrad import _torch, random
+from fgrad import _torch
 from fgrad.calls.watcher import Outcome, Plan, until_done
-from fgrad.curvature.cutter import Cutter, Passed, reached
-from fgrad.curvature.losses import STANDARD, CurvatureError, Output, derivatives, no_output
+from fgrad.curvature.cutter import Chosen, Cutter, Passed, Where, reached
+from fgrad.curvature.losses import CurvatureError, Output, derivatives, no_output
+from fgrad.curvature.marked import Factored, factored
 from fgrad.curvature.roots import Root
-from fgrad.per_example.leaf import add_up
 from fgrad.per_example.terms import wide
 from fgrad.transforms.batching.backward import constant_grad
 from fgrad.transforms.reverse import split_loss, without_autocast
 
 T = TypeVar("T")
-
-# Named outputs with a full Hessian cost a backward pass through the rest of the loss for each entry.
-MAX_COUPLED_OUTPUTS = 1024
 
 
 class Cut:
@@ -34,6 +32,11 @@ class Cut:
     def __init__(self, cutter: Cutter, rest: Tensor, checked: Sequence[Tensor]) -> None:
         self.rest, self._is_checked = rest, bool(checked)
         self._named = [(mark.value, mark.leaf) for mark in cutter.marks]
+        self._are_marked = cutter.where is Where.MARKS
+        if self._named and not self._are_marked:  # a model also returns what the loss does not use
+            leaves = [leaf for _, leaf in self._named]
+            are_used = reached(constant_grad, [rest], leaves) if rest.requires_grad else []
+            self._named = list(itertools.compress(self._named, are_used))
         self._outputs: list[Output] = []
         if cutter.calls and rest.requires_grad:
             probes = tuple(call.probe for call in cutter.calls)
@@ -41,7 +44,7 @@ class Cut:
                 (rest,), probes, retain_graph=True, create_graph=self._is_checked, allow_unused=True
             )
             self._outputs = [
-                STANDARD[call.func][0](call.func, call.arguments, name, value, weight)
+                call.kind(call.func, call.arguments, name, value, weight)
                 for call, weight in zip(cutter.calls, weights, strict=True)
                 if weight is not None  # as for a loss that is only logged
                 for name, value in call.outputs.items()
@@ -57,13 +60,17 @@ class Cut:
     def values(self) -> list[Tensor]:
         return [output.value for output in self._outputs] + [value for value, _ in self._named]
 
+    @property
+    def is_bent(self) -> Tensor:
+        """Whether the loss has negative curvature in the outputs, which the roots leave out."""
+        return self._factored.is_bent if self._named else self.rest.new_zeros((), dtype=torch.bool)
+
     def roots(self) -> list[Root]:
-        return self._named_root()[0] if self._named else [output.root() for output in self._outputs]
+        return [self._factored.root] if self._named else [output.root() for output in self._outputs]
 
     def roots_and_residuals(self) -> tuple[list[Root], list[Tensor]]:
-        roots, slopes = (
-            self._named_root() if self._named else (self.roots(), [o.slope() for o in self._outputs])
-        )
+        roots = self.roots()
+        slopes = [self._factored.slope] if self._named else [output.slope() for output in self._outputs]
         return roots, list(map(Root.residual, roots, slopes))
 
     def parts(self) -> Tensor:
@@ -96,46 +103,37 @@ class Cut:
                     'last ones with fgrad.curvature.output(...), or pass curvature="hessian".'
                 )
 
-    def _named_slopes(self, **options: bool) -> list[Tensor]:
-        leaves = [leaf for _, leaf in self._named]
-        return derivatives([self.rest], leaves, [torch.ones_like(self.rest)], **options)
+    def _named_slopes(self) -> list[Tensor]:
+        return derivatives([self.rest], [leaf for _, leaf in self._named], [torch.ones_like(self.rest)])
 
-    def _named_root(self) -> tuple[list[Root], list[Tensor]]:
+    @functools.cached_property
+    def _factored(self) -> Factored:
         values, leaves = zip(*self._named, strict=True)
-        slopes = self._named_slopes(create_graph=True)
-        joined, slope = _joined(values), _joined(slopes).detach()
-
-        def times_hessian(vector: Tensor) -> Tensor:
-            parts = vector.split([leaf.numel() for leaf in leaves])
-            cotangents = [part.reshape(s.shape).to(s.dtype) for part, s in zip(parts, slopes, strict=True)]
-            return _joined(derivatives(slopes, leaves, cotangents))
-
-        ones = torch.ones(len(slope), dtype=slope.dtype, device=slope.device)
-        hessian = times_hessian(ones)
-        # A diagonal matrix scales these exactly, in any precision.
-        turns = (
-            torch.arange(len(slope), device=slope.device),
-            random.integers(random.key(0, device=slope.device), len(slope), 14, slope.device),
-        )
-        probes = [(2.0 ** (turn % 7 - 3) * (turn % 2 * 2 - 1)).to(slope.dtype) for turn in turns]
-        error = add_up((times_hessian(probe) - hessian * probe).norm() for probe in probes)
-        if not error <= 256 * torch.finfo(slope.dtype).eps * hessian.norm():
-            if len(slope) > MAX_COUPLED_OUTPUTS:
-                raise CurvatureError(
-                    f"The loss couples {len(slope):,} marked outputs of one example, and the limit is "
-                    f'{MAX_COUPLED_OUTPUTS:,}. Use a standard loss, or pass curvature="empirical_fisher".'
-                )
-            hessian, basis = torch.linalg.eigh(torch.stack([times_hessian(row) for row in ones.diag()]))
-            joined, slope = joined @ basis, slope @ basis
-            # Rounding leaves tiny eigenvalues, by which `Root.residual` would divide.
-            noise = len(slope) * torch.finfo(slope.dtype).eps * hessian.abs().max()
-            hessian = torch.where(hessian.abs() > noise, hessian, 0)
-        if self._is_checked and hessian.min() < -1e-3 * hessian.max() - 1e-5 * slope.abs().max() - 1e-6:
+        found = factored(self.rest, values, leaves, self._are_marked)
+        if self._is_checked and self._are_marked and found.is_bent:
             raise CurvatureError(
                 "The loss is not convex in the marked output, so its Gauss-Newton matrix is not positive. "
                 'Mark another output, or pass curvature="hessian" or curvature="empirical_fisher".'
             )
-        return [Root.diagonal(joined, hessian)], [slope[:, None]]
+        return found
+
+
+def _inner_sites(cutter: Cutter, rest: Tensor, params: Sequence[Tensor]) -> list[Hashable]:
+    """Of the cuts from which another is computed, and of the calls in whose result the loss is not linear."""
+    probes = [call.probe for call in cutter.calls]
+    leaves = probes + [mark.leaf for mark in cutter.marks]
+    sites = [call.site for call in cutter.calls] + [mark.site for mark in cutter.marks]
+    values = [value for call in cutter.calls for value in call.outputs.values()]
+    values += [mark.value for mark in cutter.marks]
+    inner = list(itertools.compress(sites, reached(constant_grad, values, leaves))) if values else []
+    if inner or not (probes and rest.requires_grad):
+        return inner
+    weights = constant_grad((rest,), tuple(probes), retain_graph=True, create_graph=True, allow_unused=True)
+    return [
+        site
+        for site, weight in zip(sites, weights, strict=True)
+        if weight is not None and weight.requires_grad and _may_depend(weight, [*leaves, *params])
+    ]
 
 
 def _may_depend(tensor: Tensor, sources: Sequence[Tensor]) -> bool:
@@ -146,16 +144,14 @@ def _may_depend(tensor: Tensor, sources: Sequence[Tensor]) -> bool:
         return not is_plain or any(reached(torch.autograd.grad, [end], starts))
 
 
-def _joined(tensors: Sequence[Tensor]) -> Tensor:
-    return torch.cat([wide(tensor).flatten() for tensor in tensors])
+Lessons = tuple[Where, frozenset[Hashable]]
 
 
 class Cutting:
     """Cuts one loss, example after example. Once the loss has marked an output, only marks count."""
 
-    def __init__(self, loss: Callable[..., Any]) -> None:
-        self._loss = loss
-        self.by_name = False
+    def __init__(self, loss: Callable[..., Any], where: Where) -> None:
+        self._loss, self.where = loss, where
         self._plan: Plan = set()
 
     @property
@@ -163,27 +159,37 @@ class Cutting:
         return any(isinstance(need, Passed) and need.why == "transformed" for need in self._plan)
 
     @property
-    def lessons(self) -> tuple[bool, frozenset[Hashable]]:
+    def lessons(self) -> Lessons:
         """Changes when an example has shown something that changes how earlier ones are cut."""
-        return self.by_name, frozenset(self._plan)
+        return self.where, frozenset(self._plan)
 
-    def learn(self, lessons: tuple[bool, frozenset[Hashable]]) -> None:
-        self.by_name |= lessons[0]
+    def learn(self, lessons: Lessons) -> None:
+        self.where = Where.MARKS if lessons[0] is Where.MARKS else self.where
         self._plan |= lessons[1]
 
     def __call__(
         self, params: Any, batch: Sequence[Any], then: Callable[[Cut], T], checked: Sequence[Tensor] = ()
     ) -> T:
-        cutter, rest = until_done(self._plan, functools.partial(self._attempt, params, batch, bool(checked)))
-        if cutter.saw_name and not self.by_name:
-            self.by_name = True
-            return self(params, batch, then, checked)
+        cutter, rest = self.run(params, batch, checked)
         with without_autocast():
             return then(Cut(cutter, rest, checked))
 
+    def run(self, params: Any, batch: Sequence[Any], checked: Sequence[Tensor]) -> tuple[Cutter, Tensor]:
+        cutter, rest = until_done(self._plan, functools.partial(self._attempt, params, batch, checked))
+        if cutter.saw_name and self.where is not Where.MARKS:
+            self.where = Where.MARKS
+            return self.run(params, batch, checked)
+        if checked and self.where.is_searched:
+            if inner := _inner_sites(cutter, rest, checked):
+                self._plan.update(Passed("inner", site) for site in inner)
+                return self.run(params, batch, checked)
+            self._plan.update(Chosen(call.site) for call in cutter.calls)
+            self._plan.update(Chosen(mark.site) for mark in cutter.marks)
+        return cutter, rest
+
     def _attempt(
-        self, params: Any, batch: Sequence[Any], is_checked: bool
+        self, params: Any, batch: Sequence[Any], checked: Sequence[Tensor]
     ) -> tuple[Cutter, Tensor] | Outcome:
-        cutter = Cutter(self.by_name, self._plan, is_checked)
+        cutter = Cutter(self.where, self._plan, checked)
         rest = cutter.run(lambda: split_loss(self._loss(params, *batch), False)[0])
         return rest if isinstance(rest, Outcome) else (cutter, rest)

@@ -24,6 +24,8 @@ class Root:
     scales: Tensor
     is_active: Tensor  # (R,): padding and ignored labels are not
     probabilities: Tensor | None = None
+    # Unit vectors, (R, C), and what each row of z is multiplied by along its own, (R, 1).
+    stretch: tuple[Tensor, Tensor] | None = None
 
     @classmethod
     def diagonal(cls, output: Tensor, hessian: Tensor) -> Root:
@@ -46,7 +48,7 @@ class Root:
         output = torch.where(self.scales > 0, self.output, 0)  # masked classes have logits of -inf
         if self.probabilities is not None:
             output = output - (self.probabilities * output).sum(1, keepdim=True)
-        return self.scales * output
+        return self._stretched(self.scales * output, 1)
 
     def ranks(self) -> Tensor:
         """Numbers the active rows, so that nothing depends on how an example is padded."""
@@ -56,7 +58,15 @@ class Root:
         """The w with `S w = slope`."""
         if self.probabilities is not None:
             slope = slope - self.probabilities * slope.sum(1, keepdim=True)
-        return torch.where(self.scales > 0, slope / self.scales, 0)
+        return self._stretched(torch.where(self.scales > 0, slope / self.scales, 0), -1)
+
+    def _stretched(self, rows: Tensor, power: int) -> Tensor:
+        if self.stretch is None:
+            return rows
+        units, gains = self.stretch
+        return rows + (torch.where(gains > 0, gains**power, 0) - 1) * units * (units * rows).sum(
+            1, keepdim=True
+        )
 
 
 def quadratic(roots: Sequence[Root]) -> Tensor:

@@ -1,4 +1,4 @@
-"""What `method="auto"` and `damping="auto"` mean. Both look at the training data alone."""
+"""What "auto" means for the curvature, the method and the damping. All look at the training data alone."""
 
 from __future__ import annotations
 
@@ -6,7 +6,10 @@ import torch
 from torch import Tensor
 
 from fgrad.curvature.eigen import top_eigenpairs
-from fgrad.curvature.operators import Curvature, SumOfSquares
+from fgrad.curvature.finding import leaves_the_hessian
+from fgrad.curvature.gauss_newton import GaussNewton
+from fgrad.curvature.losses import CurvatureError
+from fgrad.curvature.operators import Curvature, Hessian, SumOfSquares
 from fgrad.data.gradients import Gradients
 from fgrad.data.training import Training
 from fgrad.influence.methods import Inverse
@@ -20,6 +23,26 @@ _NORMS_TAKEN = 512  # only their order of magnitude matters
 _MAX_SIDE = 4096
 _MAX_MULTIPLICATIONS = 5e11
 _MAX_BYTES = 2**32
+
+
+def choose_curvature(training: Training, kind: type[Inverse] | None) -> Curvature:
+    """The Gauss-Newton matrix, unless it cannot be found, or the Hessian is as cheap and more faithful."""
+    matrix = GaussNewton(training)
+    try:
+        matrix._check_loss()
+    except CurvatureError as error:
+        if not leaves_the_hessian(error):
+            raise
+        if kind is None or kind.TAKES_HESSIAN:
+            return Hessian(training)
+        raise CurvatureError(
+            f'method="{kind.NAME}" needs a sum of squares, and this loss has only a Hessian, which "exact", '
+            f'"cg", "lissa" and "arnoldi" take. {error}'
+        ) from None
+    is_small = training.space.size <= _MAX_SIDE // 2
+    if is_small and (kind is None or kind.TAKES_HESSIAN) and matrix._misses_the_hessian():
+        return Hessian(training)
+    return matrix
 
 
 def choose_damping(method: Inverse) -> float:

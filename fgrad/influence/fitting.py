@@ -14,7 +14,7 @@ from fgrad.curvature.matrix import check_amount
 from fgrad.data.group import Group
 from fgrad.data.training import Loss, Training, numerical
 from fgrad.data.watch import one_call
-from fgrad.influence.defaults import choose_damping, choose_method
+from fgrad.influence.defaults import choose_curvature, choose_damping, choose_method
 from fgrad.influence.fitted import Fitted, Member
 from fgrad.influence.methods import METHODS, Inverse, Method
 from fgrad.per_example import memory
@@ -29,7 +29,7 @@ def fit(
     data: Any,
     *,
     method: str = "auto",
-    curvature: str = "ggn",
+    curvature: str = "auto",
     damping: float | Literal["auto"] = "auto",
     batch_size: int | None = None,
     in_axes: Axes = 0,
@@ -42,7 +42,8 @@ def fit(
 
     A score is the predicted change of the query's measurement if the training example is removed:
     `g_q · (H + damping * I)⁻¹ g_i / N`, with H the `curvature` of the mean loss in `params`: "ggn",
-    "hessian" or "empirical_fisher". `method` says how H is inverted: "exact", "cg", "lissa", "arnoldi",
+    "hessian" or "empirical_fisher". "auto" is "ggn" if the model's output can be found, else "hessian".
+    `method` says how H is inverted: "exact", "cg", "lissa", "arnoldi",
     "ekfac", "datainf" or "trak", each with its `options`. "dot" and "cos" use no curvature and have no unit.
 
     `loss(params, *batch)` is an ordinary batch loss. `data` is a tuple of tensors or NumPy arrays, one
@@ -59,7 +60,7 @@ def fit(
     tensor([[-4.0000, -2.0000,  6.0000]])
     """
     _check_choice("method", method, ["auto", *METHODS])
-    _check_choice("curvature", curvature, list(KINDS))
+    _check_choice("curvature", curvature, ["auto", *KINDS])
     given = (
         None
         if isinstance(damping, str) and damping == "auto"
@@ -85,7 +86,7 @@ def _prepared(
     kind = METHODS.get(name)
     if kind is not None and not issubclass(kind, Inverse):
         return kind(training, options)
-    matrix = KINDS[curvature](training)
+    matrix = choose_curvature(training, kind) if curvature == "auto" else KINDS[curvature](training)
     matrix._check_loss()
     if curvature != "empirical_fisher":
         training.check_slope()

@@ -9,10 +9,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fgrad.curvature.finding import find_outputs
 from fgrad.curvature.losses import CurvatureError
-from fgrad.curvature.outputs import Cut, Cutting
+from fgrad.curvature.outputs import Cut
 from fgrad.curvature.products import Activations, for_each
-from fgrad.curvature.survey import survey
 from fgrad.data.training import Batch, Training
 from fgrad.transforms.linear import linearized, pull_back
 
@@ -26,13 +26,12 @@ class Tokens:
                 "token_scores cannot split this loss, since the examples of a batch interact in it."
             )
         self._training = training = training.objective.curved(training)
-        self._cutting = Cutting(training.loss)
         try:
-            survey(training, self._cutting)
+            self._cutting = find_outputs(training).cutting
         except CurvatureError as error:
             raise CurvatureError(
-                f"token_scores cannot split this loss. {str(error).partition('. ')[0]}. It needs standard "
-                "losses of torch on the model's outputs, or outputs marked with fgrad.curvature.output(...)."
+                f"token_scores cannot split this loss. {str(error).partition('. ')[0]}. Mark the "
+                "model's outputs with fgrad.curvature.output(...)."
             ) from None
 
     def products(self, batch: Batch, vectors: Tensor) -> Tensor:

@@ -12,10 +12,9 @@ from tests.curvature.test_losses import assert_matrix, examples
 from tests.dense_curvature import decay, dense_ggn, small_network
 from tests.truth import assert_close, flat
 
-# Some losses here are no mean over a batch. The truth is that of each example alone.
 pytestmark = [
     pytest.mark.usefixtures("float64"),
-    pytest.mark.filterwarnings("ignore:.*plain loop", "ignore:.*neither the mean"),
+    pytest.mark.filterwarnings("ignore:.*plain loop"),
 ]
 
 
@@ -36,7 +35,7 @@ def check(request):
 
 HEADS = {
     "standard": lambda o, y, t: F.cross_entropy(o, y),
-    "marked": lambda o, y, t: (output(o) - t).cosh().sum(),
+    "marked": lambda o, y, t: (output(o) - t).cosh().sum(-1).mean(),
 }
 WRAPPERS = {
     "vmap": lambda f: lambda p, *batch: fgrad.vmap(f, (None, 0, 0, 0))(p, *(t[None] for t in batch)).mean(),
@@ -59,11 +58,10 @@ def test_a_loss_under_a_transform(check, wrapper, head):
     check(lambda p, *batch: loss(p, *batch) + decay(p), model, HEADS[head], params, decay)
 
 
-@pytest.mark.parametrize("head", HEADS)
-def test_torchs_own_vmap_is_named(head):
-    model, params = small_network()
+def test_torchs_own_vmap_is_named():
+    (model, params), head = small_network(), HEADS["marked"]
     with pytest.raises(CurvatureError, match=r"map with fgrad\.vmap"):
-        ggn(lambda p, x, *rest: torch.vmap(HEADS[head])(model(p, x), *rest).mean(), params, examples())
+        ggn(lambda p, x, *rest: torch.vmap(head)(model(p, x), *rest).mean(), params, examples())
 
 
 def test_a_loss_and_a_penalty_from_one_line(check):
@@ -143,7 +141,8 @@ def test_the_loss_of_an_inner_step_is_part_of_the_model(check, grad, head):
         return {name: p[name] - 0.01 * slopes[name] for name in p}
 
     check(
-        lambda p, *batch: base(adapted(grad, p, *batch), *batch),
+        # The step is taken on one example, so that the examples do not interact.
+        lambda p, *batch: base(adapted(grad, p, *(t[:1] for t in batch)), *(t[:1] for t in batch)),
         lambda p, *batch: model(adapted(by_autograd, p, *batch), *batch),
         HEADS[head],
         params,
@@ -183,7 +182,7 @@ def test_a_remainder_is_refused_where_no_example_differs(name, count):
     model, params = small_network()
 
     def loss(p, x, y):
-        return F.cross_entropy(o := model(p, x), y) + REMAINDERS[name](p, o, x)
+        return F.cross_entropy(output(o := model(p, x)), y) + REMAINDERS[name](p, o, x)
 
     with pytest.raises(CurvatureError, match="Part of the loss"):
         ggn(loss, params, (torch.randn(1, 3).expand(count, 3), torch.arange(count)))

@@ -7,11 +7,10 @@ from torch import nn
 
 import fgrad
 from fgrad.curvature import CurvatureError, ggn, output
-from tests.dense_curvature import decay, dense_ggn, dense_hessian, small_network
+from tests.dense_curvature import decay, dense_ggn, dense_hessian, small_network, whole_ggn
 from tests.truth import assert_close, flat, functional
 
-# Some losses here are no mean over a batch. The truth is that of each example alone.
-pytestmark = [pytest.mark.usefixtures("float64"), pytest.mark.filterwarnings("ignore:.*neither the mean")]
+pytestmark = pytest.mark.usefixtures("float64")
 
 CLASSES = torch.tensor([0.5, 2.0, 1.0], dtype=torch.float64)
 
@@ -73,11 +72,15 @@ HEADS = {
     "added in place": added_in_place,
     "also logged": also_logged,
     "by a branch": lambda o, y, t: F.cross_entropy(o, y) if y == 0 else F.mse_loss(o[t > 0.2], t[t > 0.2]),
-    "marked": lambda o, y, t: (output(o) - t).cosh().sum(),
-    "marked and coupled": lambda o, y, t: ((m := output(o)).logsumexp(1) - (m * t).sum()).sum(),
-    "marked twice": lambda o, y, t: (output(o[:, :1]) - output({"rest": o[:, 1:]})["rest"]).square().sum(),
-    "marked, under a root": lambda o, y, t: (1 + F.mse_loss(output(o), t)).sqrt(),
+    "marked": lambda o, y, t: (output(o) - t).cosh().mean(),
+    "marked and coupled": lambda o, y, t: ((m := output(o)).logsumexp(1) - (m * t).sum(1)).mean(),
+    "marked twice": lambda o, y, t: (output(o[:, :1]) - output({"rest": o[:, 1:]})["rest"]).square().mean(),
+    "marked, under a root": lambda o, y, t: (
+        (1 + F.mse_loss(output(o), t, reduction="none").sum(1)).sqrt().mean()
+    ),
 }
+OF_ONE_EXAMPLE = {"unbatched", "by a branch"}
+SUMS = {"scaled sum", "class weights, summed", "ignored", "nll", "kl of logs"}
 
 
 def examples(size=7):
@@ -95,7 +98,11 @@ def assert_matrix(matrix, expected, params):
 def test_the_gauss_newton_matrix_of_each_loss(name):
     (model, params), data, head = small_network(), examples(), HEADS[name]
     matrix = ggn(lambda p, x, *rest: head(model(p, x), *rest) + decay(p), params, data, batch_size=4)
-    assert_matrix(matrix, dense_ggn(model, lambda o, x, *rest: head(o, *rest), params, data, decay), params)
+    if name in OF_ONE_EXAMPLE:
+        expected = dense_ggn(model, lambda o, x, *rest: head(o, *rest), params, data, decay)
+    else:
+        expected = whole_ggn(model, lambda o, x, *rest: head(o, *rest), params, data, decay)
+    assert_matrix(matrix, expected / 7 if name in SUMS else expected, params)
 
 
 def test_a_predicted_variance_gets_its_fisher_information():
@@ -130,7 +137,7 @@ def test_terms_of_the_parameters_alone_keep_their_hessian(penalty):
 
 def test_a_mark_that_only_a_late_example_reaches():
     def loss(w, x):
-        return output(x @ w).square().sum() if x.sum() > 2 else F.mse_loss(x @ w, torch.zeros(1))
+        return output(x @ w).square().sum() if x.sum() > 2 else F.mse_loss(x @ w, x[:, 0])
 
     with pytest.raises(CurvatureError, match=r"the marked outputs.*examples 0 and 1"):
         ggn(loss, torch.ones(2), torch.tensor([[1.0, 0.0], [2.0, 2.0]]), batch_size=1)
@@ -161,27 +168,38 @@ def test_a_hugging_face_loss_with_padding():
     batch = {"input_ids": ids, "attention_mask": mask, "labels": ids.masked_fill(mask == 0, -100)}
     chosen = ["**.word_embeddings", "**.query.weight"]
     loss, params = functional(model, lambda forward, batch: forward(**batch).loss, chosen)
-    logits, _ = functional(model, lambda forward, batch: forward(**batch).logits[0], chosen)
-    expected = dense_ggn(logits, lambda o, batch: F.cross_entropy(o, batch["labels"][0]), params, (batch,))
+    logits, _ = functional(model, lambda forward, batch: forward(**batch).logits.flatten(0, 1), chosen)
+    expected = whole_ggn(
+        logits, lambda o, batch: F.cross_entropy(o, batch["labels"].flatten()), params, (batch,)
+    )
     assert_matrix(ggn(loss, params, batch), expected, params)
 
 
+REMAINDERS = {
+    "small": lambda p, o, y, t: F.mse_loss(o, t) + 1e-4 * o.cosh().mean(),
+    "in a late example": lambda p, o, y, t: F.mse_loss(o, t) + ((y == 2) * o.cosh().sum(1)).mean(),
+    "in the target": lambda p, o, y, t: F.mse_loss(o, t) + F.kl_div(t.log(), o.exp(), reduction="batchmean"),
+    "after the loss": lambda p, o, y, t: F.mse_loss(o, t, reduction="none").exp().mean(),
+    "subtracted": lambda p, o, y, t: F.mse_loss(o, t) - 0.1 * F.cross_entropy(o, y),
+    "no log-probabilities": lambda p, o, y, t: F.nll_loss(o.exp().neg(), y),
+}
+
+
+@pytest.mark.parametrize("name", REMAINDERS)
+def test_what_a_standard_loss_leaves_over_is_not_ignored(name):
+    (model, params), data = small_network(), examples(3)
+    matrix = ggn(lambda p, x, y, t: REMAINDERS[name](p, model(p, x), y, t), params, data, batch_size=2)
+    expected = dense_ggn(model, lambda o, x, y, t: REMAINDERS[name](None, o, y, t), params, data)
+    assert_close(matrix.dense(), expected)
+
+
 REFUSED = {
-    "no standard loss": lambda p, o, y, t: (o - t).square().sum(),
-    "examples 0 and 1": lambda p, o, y, t: F.mse_loss(o, t) + 1e-4 * o.square().sum(),
-    "examples 0 and 2": lambda p, o, y, t: F.mse_loss(o, t) + decay(p) + (y == 2).sum() * o.sum(),
-    "but not through a standard": lambda p, o, y, t: F.mse_loss(o, t) + (o - o.detach()).square().sum(),
-    "Part of the loss": lambda p, o, y, t: F.cross_entropy(o, o.flip(1).softmax(1)),
-    "does more with the result of mse_loss": lambda p, o, y, t: F.mse_loss(o, t).sqrt(),
+    "no standard loss": lambda p, o, y, t: (o.cosh() + (o @ p["w2"]).cosh()[:, :3]).mean(),
+    "examples 0 and 1": lambda p, o, y, t: F.mse_loss(output(o), t) + 1e-4 * o.square().mean(),
     "does more with the result of cross_entropy": lambda p, o, y, t: F.cross_entropy(o, y) * decay(p),
-    "subtracts": lambda p, o, y, t: -F.cross_entropy(o, y),
-    "no log-probabilities": lambda p, o, y, t: F.nll_loss(o, y),
     "no curvature": lambda p, o, y, t: F.l1_loss(o, t),
-    "not convex": lambda p, o, y, t: output(o).cos().sum(),
-    "computed from another": lambda p, o, y, t: output(output(o).exp()).square().sum(),
-    "differentiates by itself": lambda p, o, y, t: (
-        torch.autograd.grad(F.mse_loss(o, t), p["b1"], create_graph=True)[0].square().sum()
-    ),
+    "not convex": lambda p, o, y, t: output(o).cos().mean(),
+    "computed from another": lambda p, o, y, t: output(output(o).exp()).square().mean(),
 }
 
 
@@ -200,12 +218,14 @@ def test_any_other_remainder_is_an_error_that_offers_another_curvature(message):
 
 def test_bfloat16_hides_no_remainder_and_couples_no_outputs():
     w, x = torch.randn(4, 1500, dtype=torch.bfloat16), torch.randn(3, 4, dtype=torch.bfloat16)
-    matrix = ggn(lambda w, x: (output(x @ w) - 1).square().sum(), w, x)
+    matrix = ggn(lambda w, x: (output(x @ w) - 1).square().sum(1).mean(), w, x)
     assert_close(matrix.diagonal(1)[:, 0], 2 * x.double().square().mean(0), 0.05)
     with pytest.raises(CurvatureError, match="Part of the loss"):
         ggn(
             lambda w, x: (
-                F.mse_loss(x @ w, x @ w.detach()) + 0.03 * (x @ w).square().mean() + 1e-3 * w.square().sum()
+                F.mse_loss(output(x @ w), x @ w.detach())
+                + 0.03 * (x @ w).square().mean()
+                + 1e-3 * w.square().sum()
             ),
             w,
             x,

@@ -194,7 +194,7 @@ class Inverse(Method):
         return 1 / self.training.origin.size
 
     def settings(self) -> list[str]:
-        return [f'curvature="{self.matrix._name}"', f"damping={self.damping:.3g}", *super().settings()]
+        return [f"curvature={self.matrix._title()}", f"damping={self.damping:.3g}", *super().settings()]
 
     def shifts(self) -> list[float]:
         """For each leaf, the damping plus the curvature of weight decay."""
