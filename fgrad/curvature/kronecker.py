@@ -28,6 +28,8 @@ from fgrad.tree.display import Shown, Table, counted
 MAX_SIDE = 4096
 # Matrices with fewer columns, such as LoRA's, are turned in one product, which reads the basis once for all.
 _NARROW = 32
+# Up to this side, a factor whose features differ widely in scale is decomposed in float64.
+_MAX_UNEVEN = 512
 
 
 def _sides(outline: Outline) -> tuple[int, int]:
@@ -156,8 +158,7 @@ class Factors:
             if self._is_full[side] and self._blocks() and not (side == 0 and "rows" in self.sums):
                 total = add_up(b[side] * (_trace(b[1 - side]) / b[2]) for b in self._blocks())
                 rank = len(total) if "dense" in self.sums else int(add_up(b[2] for b in self._blocks()))
-                values, sides[side] = _eigh(total, rank)
-                arbitrary[side] = int((values < 8 * torch.finfo(total.dtype).eps * values.sum()).sum())
+                sides[side], arbitrary[side] = _directions(total, rank)
         return Basis(self._outline, sides[0], sides[1], (arbitrary[0], arbitrary[1]))
 
     def values(self, basis: Basis) -> Tensor:
@@ -166,6 +167,23 @@ class Factors:
         for left, right, count in self._blocks():
             total += torch.outer(_diagonal(left, basis.left) / count, _diagonal(right, basis.right))
         return total.clamp(min=0)
+
+
+def _directions(moment: Tensor, rank: int) -> tuple[Tensor, int]:
+    """All eigenvectors, and how many of the first have no value but rounding."""
+    eps, sizes = torch.finfo(moment.dtype).eps, moment.diagonal()
+    is_uneven = len(moment) <= _MAX_UNEVEN and ((sizes > 0) & (sizes < 1e3 * eps * sizes.sum())).any()
+    if not is_uneven:
+        values, vectors = _eigh(moment, rank)
+        return vectors, int((values < 8 * eps * values.sum()).sum())
+    # Unscaled features. Each entry has digits of its own, so a small value need not be rounding.
+    wide = devices.widened(moment)
+    values, vectors = torch.linalg.eigh(wide)
+    noise = (
+        eps * (wide.diagonal().sqrt() @ vectors.abs()).square() + torch.finfo(wide.dtype).eps * values.sum()
+    )
+    is_real = values >= 2 * noise
+    return vectors[:, is_real.argsort(stable=True)].to(moment), int((~is_real).sum())
 
 
 def _eigh(moment: Tensor, rank: int) -> tuple[Tensor, Tensor]:

@@ -175,7 +175,8 @@ class Curvature(Matrix):
         precondition = None
         if preconditioner is not None:
             # It need not be exact, but a block of zeros must not make it singular.
-            floor = 1e-6 * float(preconditioner._values.max()) or 1.0
+            share = 1e-6 if damping == 0 else 1e4 * torch.finfo(vectors.dtype).eps ** 2
+            floor = share * float(preconditioner._values.max()) or 1.0
             inverse = preconditioner._inverse(max(damping, floor))
             precondition = functools.partial(preconditioner._scaled, diagonal=inverse)
         return solvers.conjugate_gradients(whole, vectors, precondition, tolerance, iterations)

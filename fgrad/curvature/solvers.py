@@ -46,12 +46,19 @@ def conjugate_gradients(
     lengths, unit = _normalized(b)
     x, rows, done = torch.zeros_like(b), torch.arange(len(b), device=b.device), 0
     residual, direction, energy = unit, torch.zeros_like(b), b.new_ones(len(b), 1)
-    # The residual that is carried along drifts from the true one, so aim lower.
-    while (is_open := residual.norm(dim=1) > tolerance / 2).any() and done < iterations:
-        if not is_open.all():
-            rows, residual, direction, energy = (t[is_open] for t in (rows, residual, direction, energy))
+    first: Tensor | None = None
+    while done < iterations:
         guess = precondition(residual) if precondition else residual
         energy, previous = _dots(residual, guess), energy
+        first = energy if first is None else first
+        # The residual that is carried along drifts from the true one, so aim lower. Its length hides what
+        # is left along features of a small scale, which the preconditioner brings out.
+        is_open = (residual.norm(dim=1) > tolerance / 2) | (energy > (4 * tolerance) ** 2 * first)[:, 0]
+        if not is_open.any():
+            break
+        if not is_open.all():
+            held = rows, residual, guess, direction, energy, previous, first
+            rows, residual, guess, direction, energy, previous, first = (t[is_open] for t in held)
         direction = torch.addcmul(guess, direction, energy / previous)
         moved = multiply(direction)
         step = energy / _positive(_dots(direction, moved))

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from fgrad.data.space import Picks, Space
 from fgrad.per_example.leaf import LeafGrads, add_up, square_norms
-from fgrad.per_example.terms import Common, Dense
+from fgrad.per_example.terms import Common, Dense, Term
 from fgrad.transforms.axes import chunks
 
 
@@ -78,6 +78,31 @@ class Gradients:
     def square_norms(self) -> Tensor:
         return self.require_finite(self.total(square_norms(self.leaves)))
 
+    @functools.cached_property
+    def lifted(self) -> tuple[Gradients, Tensor | None]:
+        """If any is so small that its squares underflow: each divided by 2 to the power of what comes second."""
+        limits = torch.finfo(self.square_norms.dtype)
+        if not (self.square_norms < limits.tiny / limits.eps**2).any():
+            return self, None
+        balanced = [list(map(_balanced, leaf.terms)) for leaf in self.leaves]
+        powers = [power.to(self.square_norms) for terms in balanced for _, power in terms]
+        if not powers:
+            return self, None
+        largest = torch.stack(powers).amax(0).nan_to_num(neginf=0)
+
+        def lift(leaf: LeafGrads, term: Term, power: Tensor) -> Term:
+            return (
+                LeafGrads(leaf.outline, leaf.size, [term])
+                .scaled((power.to(largest) - largest).exp2())
+                .terms[0]
+            )
+
+        leaves = [
+            LeafGrads(leaf.outline, leaf.size, [lift(leaf, *pair) for pair in terms])
+            for leaf, terms in zip(self.leaves, balanced, strict=True)
+        ]
+        return self.with_leaves(leaves), largest
+
     def pair_cost(self) -> int:
         """About how many multiplications the product of two examples takes."""
         terms = [term for leaf in self.leaves for term in leaf.terms if not isinstance(term, Common)]
@@ -136,3 +161,18 @@ class Gradients:
     def sum(self) -> Tensor:
         """(1, P)"""
         return self.weighted_sums(torch.ones(1, self.size, device=self.space.device))
+
+
+def _balanced(term: Term) -> tuple[Term, Tensor]:
+    """With factors of about 1, and the power of 2 that each example has lost by that: -inf if it is zero."""
+
+    def divided(rows: Tensor) -> tuple[Tensor, Tensor]:
+        power = rows.abs().reshape(len(rows), -1).amax(1).log2().floor()
+        return rows / power.nan_to_num(neginf=0).exp2().reshape(-1, *[1] * (rows.ndim - 1)), power
+
+    if isinstance(term, Common):
+        directions, shared = divided(term.directions[None])
+        weights, power = divided(term.weights)
+        return Common(term.shape, weights, directions[0]), power + shared
+    pairs = [(part, None) if part.dtype == torch.int64 else divided(part) for part in term.parts]
+    return term.with_parts([part for part, _ in pairs]), add_up(p for _, p in pairs if p is not None)

@@ -14,7 +14,8 @@ from fgrad.curvature.matrix import check_amount
 from fgrad.data.group import Group
 from fgrad.data.training import Loss, Training, numerical
 from fgrad.data.watch import one_call
-from fgrad.influence.defaults import choose_curvature, choose_damping, choose_method
+from fgrad.influence.damping import choose_damping
+from fgrad.influence.defaults import choose_curvature, choose_method
 from fgrad.influence.fitted import Fitted, Member
 from fgrad.influence.methods import METHODS, Inverse, Method
 from fgrad.per_example import memory

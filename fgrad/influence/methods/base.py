@@ -12,6 +12,7 @@ from torch import Tensor
 
 from fgrad import tree
 from fgrad._torch import devices
+from fgrad.curvature.kronecker import Kronecker
 from fgrad.curvature.operators import Curvature, SumOfSquares
 from fgrad.curvature.solvers import NotPositiveError
 from fgrad.data.gradients import Gradients
@@ -131,16 +132,39 @@ class Cosine(Method):
     DEGREE = 0
 
     def probe(self, queries: Gradients) -> Probe:
-        return Plain(queries.scaled(self.weights(queries)))
+        return _Directions(_unit(queries))
 
     def weights(self, batch: Gradients) -> Tensor:
-        return torch.where(batch.square_norms == 0, 0, batch.square_norms.rsqrt())
+        return _inverse_lengths(batch)
 
     def self_products(self, batch: Gradients) -> Tensor:
-        return batch.square_norms.sqrt()
+        weights = self.weights(batch)
+        return torch.where(weights == 0, 0, 1 / weights)
 
     def embedding(self, project: Project) -> Embed:
-        return lambda batch: project(batch.scaled(self.weights(batch)))
+        return lambda batch: project(_unit(batch))
+
+
+class _Directions(Plain):
+    def products(self, batch: Gradients, picks: Picks | None = None) -> Tensor:
+        if batch.lifted[1] is None:
+            return super().products(batch, picks)
+        weights = _inverse_lengths(batch)[:, None]
+        return super().products(_unit(batch), picks) / torch.where(weights == 0, 1, weights)
+
+
+def _unit(batch: Gradients) -> Gradients:
+    lifted = batch.lifted[0]
+    return lifted.scaled(torch.where(lifted.square_norms == 0, 0, lifted.square_norms.rsqrt()))
+
+
+def _inverse_lengths(batch: Gradients) -> Tensor:
+    """Bounded, so as not to overflow. `_Directions` makes up for that."""
+    lifted, powers = batch.lifted
+    inverse = lifted.square_norms.rsqrt()
+    if powers is not None:
+        inverse = (inverse * (-powers).exp2()).clamp(max=torch.finfo(inverse.dtype).max / 256)
+    return torch.where(lifted.square_norms == 0, 0, inverse)
 
 
 class Inverse(Method):
@@ -150,6 +174,8 @@ class Inverse(Method):
     TAKES_HESSIAN: ClassVar[bool] = True
     TAKES_INTERACTION: ClassVar[bool] = True
     DAMPING_SHARE: ClassVar[float] = 0.01  # of `largest()`, for damping="auto"
+    # Whether it stays accurate in directions that are far flatter than the sharpest, with next to no damping.
+    RESOLVES_FLAT: ClassVar[bool] = False
 
     def __init__(self, matrix: Curvature, options: Mapping[str, Any]) -> None:
         super().__init__(matrix._training, options)
@@ -181,6 +207,15 @@ class Inverse(Method):
         """About the largest eigenvalue of what is inverted."""
         return self.matrix._largest
 
+    def least_damping(self) -> float:
+        """Below this share of `largest()`, rounding would pass for curvature."""
+        return 30 * torch.finfo(self.space.dtype).eps ** 2
+
+    @functools.cached_property
+    def blocks(self) -> Kronecker:
+        """EK-FAC of the curvature, which must be a sum of squares."""
+        return self.matrix.ekfac()
+
     def restored(self, state: State, damping: float) -> Self:
         """With the `portable_state` of another fit like this one, and nothing cached from its own."""
         other = copy.copy(self)
@@ -211,15 +246,20 @@ class Inverse(Method):
 
 def cholesky(matrix: Tensor, shift: float) -> Tensor:
     """Of `matrix + shift * I`, in float64. It may overwrite `matrix`."""
-    noise = torch.finfo(matrix.dtype).eps * float(matrix.diagonal().abs().max())
+    eps = torch.finfo(matrix.dtype).eps
+    noise = eps * float(matrix.diagonal().abs().max())
     matrix = devices.widened(matrix)
-    matrix.diagonal().add_(shift)
-    factor: Tensor
-    factor, failure = torch.linalg.cholesky_ex(matrix)
-    # A singular matrix can pass by rounding, and would then give scores that are all noise.
-    if failure or not factor.diagonal().square().min() > min(64 * noise, shift / 2 if shift else torch.inf):
-        raise NotPositiveError
-    return factor
+    diagonal = matrix.diagonal().clone()
+    # A shift below the rounding of the large entries cannot keep a singular matrix positive. So each entry
+    # of the diagonal also gets its own rounding, which leaves the small ones as they are.
+    for jitter in (2, 16, 128) if 0 < shift < 16 * noise else (0,):
+        matrix.diagonal().copy_(diagonal * (1 + jitter * eps) + shift)
+        factor: Tensor
+        factor, failure = torch.linalg.cholesky_ex(matrix)
+        # A singular matrix can pass by rounding, and would then give scores that are all noise.
+        if not failure and factor.diagonal().square().min() > min(64 * noise, shift / 2 or torch.inf):
+            return factor
+    raise NotPositiveError
 
 
 def placed(state: State, device: torch.device) -> State:

@@ -29,6 +29,7 @@ class Ekfac(Inverse):
     NAME = "ekfac"
     OPTIONS: ClassVar[dict[str, Any]] = {"samples": 1, "tolerance": None}
     DAMPING_SHARE = 0.003
+    RESOLVES_FLAT = True
     TAKES_HESSIAN = False
 
     def needed_bytes(self) -> int:

@@ -35,6 +35,7 @@ _DEFAULT_DIM = 4096
 
 class _Direct(Inverse):
     COLUMNS: ClassVar[Columns]
+    RESOLVES_FLAT = True
 
     @property
     def kernel_size(self) -> int:
@@ -53,6 +54,10 @@ class _Direct(Inverse):
         # The rows are held, joined and scaled.
         rows = 3 * self.kernel_size * self._bytes_each if self.uses_kernel else 0
         return 20 * self.side**2 + rows + super().needed_bytes()
+
+    def least_damping(self) -> float:
+        # Woodbury's identity subtracts, and so loses as many digits as the damping is small.
+        return max(super().least_damping(), 1e-11 * self.uses_kernel)
 
     @functools.cached_property
     def _bytes_each(self) -> int:

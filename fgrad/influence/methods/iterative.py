@@ -54,14 +54,18 @@ class Lissa(_Solving):
 
 class ConjugateGradients(_Solving):
     NAME = "cg"
+    RESOLVES_FLAT = True
 
     def needed_bytes(self) -> int:
         return needed_bytes(self.space.outlines) + super().needed_bytes()
 
+    def least_damping(self) -> float:
+        return 30 * super().least_damping()  # every product adds its rounding to the residual
+
     def prepare(self) -> State:
         super().prepare()
         if isinstance(self.matrix, SumOfSquares):
-            return self.matrix.ekfac()._state()
+            return self.blocks._state()
         try:
             return GaussNewton(self.training).ekfac()._state()
         except CurvatureError:  # a preconditioner changes only how soon the solver ends

@@ -1,0 +1,134 @@
+"""What `damping="auto"` means. It looks at the training data alone."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from fgrad._torch import devices
+from fgrad.curvature.eigen import top_eigenpairs
+from fgrad.curvature.gauss_newton import GaussNewton
+from fgrad.curvature.kronecker import Basis, Kronecker, needed_bytes
+from fgrad.curvature.losses import CurvatureError
+from fgrad.curvature.operators import Hessian, SumOfSquares
+from fgrad.curvature.solvers import NotPositiveError
+from fgrad.data.gradients import Gradients
+from fgrad.data.training import Training
+from fgrad.influence.methods import Inverse
+from fgrad.influence.methods.base import cholesky
+
+_LEAST_SHARE = 1e-3
+_NORMS_TAKEN = 512  # only their order of magnitude matters
+# Training is near a minimum if the summed gradient is this much shorter than that of independent draws.
+_SETTLED = 0.25
+# Of the flattest direction's curvature. Far below it, since EK-FAC misses some flat directions.
+_NEGLIGIBLE = 1e-6
+_MAX_DENSE = 2048
+_MAX_BLOCK_BYTES = 2**30
+
+
+def choose_damping(method: Inverse) -> float:
+    """A share of the largest eigenvalue, and less where training has reached a minimum.
+
+    The sharpest direction bounds the learning rate. Far flatter ones have then not converged, so retraining
+    moves them less than the formula says. At a true minimum the formula holds as it is.
+    """
+    matrix, space = method.matrix, method.space
+    unsettled = _unsettled(method.training)
+    shift = 0.0
+    if not isinstance(matrix, SumOfSquares) or min(matrix._penalty.multiples or [-1]) < 0:
+        indefinite = matrix._penalty.multiply if isinstance(matrix, SumOfSquares) else matrix._multiply
+        lowest = top_eigenpairs(lambda vectors: -indefinite(vectors), space, 1, 0.003, 200)
+        shift = 1.5 * max(float(lowest.values[0]), 0.0)
+    largest = abs(method.largest())
+    damping = shift + method.DAMPING_SHARE * min(max(unsettled / _SETTLED, _LEAST_SHARE), 1.0) * largest
+    is_convex = shift <= 16 * torch.finfo(space.dtype).eps * largest
+    if damping and unsettled < _SETTLED and is_convex and method.RESOLVES_FLAT:
+        return _lowered(method, damping, method.least_damping() * largest)
+    return damping or 1.0
+
+
+def _unsettled(training: Training) -> float:
+    """About 1 if the examples' gradients are independent draws around zero, and 0 if they cancel."""
+    total, squares = _moments(training, lambda batch: batch.square_norms.sum().reshape(1), 1)
+    return float(total.norm()) / float(squares) ** 0.5 if squares else float(total.any())
+
+
+def _moments(training: Training, squared: Callable[[Gradients], Tensor], width: int) -> tuple[Tensor, Tensor]:
+    """The sum of the examples' gradients, `(P,)`, and an estimate of that of `squared`, `(width,)`."""
+    origin, space = training.origin, training.space
+
+    def sums(batch: Gradients) -> Tensor:
+        count = min(max(_NORMS_TAKEN - batch.start, 0), batch.size)
+        total = batch.sum()[0]
+        return torch.cat([total, squared(batch[0:count]) if count else total.new_zeros(width)])
+
+    found = training.total(map(sums, training.gradients()), space.size + width)
+    total, squares = found[: space.size], found[space.size :] * max(training.size / _NORMS_TAKEN, 1)
+    if training.size < origin.size:  # those were gradients of whole batches
+        batch = origin.spread()
+        few = origin.of_loss(origin.part(batch, range(min(batch.examples.size, 8))))
+        total, squares = total * (origin.size / training.size), squared(few) * (origin.size / few.size)
+    return total, squares
+
+
+class _Spectrum(NamedTuple):
+    """Of the Hessian, or of an approximation. The functions give `(P,)`, in its basis."""
+
+    values: Tensor
+    enter: Callable[[Tensor], Tensor]
+    squares: Callable[[Gradients], Tensor]  # summed over the examples
+
+
+def _lowered(method: Inverse, damping: float, least: float) -> float:
+    """Tenfold, for as long as the gradients also cancel in the flatter directions that this lets count.
+
+    Their plain lengths show only the features of the largest scale.
+    """
+    if (spectrum := _spectrum(method)) is None:
+        return damping
+    values = spectrum.values
+    total, squares = _moments(method.training, spectrum.squares, len(values))
+    total = spectrum.enter(total[None])
+    floor = max(_NEGLIGIBLE * float(torch.where(values > least, values, math.inf).min()), least)
+    while damping > floor:
+        lower = max(damping / 10, floor)
+        if not (total.square() / (values + lower)).sum() <= _SETTLED**2 * (squares / (values + lower)).sum():
+            break
+        damping = lower
+    return float(method.training.group.gather(damping)[0])
+
+
+def _spectrum(method: Inverse) -> _Spectrum | None:
+    """None unless the model is convex. Otherwise retraining leaves the region in which the formula holds."""
+    matrix, space = method.matrix, method.space
+    if isinstance(matrix, Hessian) and space.size <= _MAX_DENSE:
+        dense = matrix._dense()
+        try:
+            cholesky(dense.clone(), method.least_damping() * abs(method.largest()))
+        except NotPositiveError:
+            return None
+        values, basis = (part.to(dense) for part in torch.linalg.eigh(devices.widened(dense)))
+        return _Spectrum(values.abs(), lambda v: (v @ basis)[0], lambda g: g.dot(basis.T).square().sum(0))
+    squares = GaussNewton(method.training) if isinstance(matrix, Hessian) else matrix
+    if not isinstance(squares, GaussNewton) or needed_bytes(space.outlines) > _MAX_BLOCK_BYTES:
+        return None
+    try:
+        squares._check_loss()
+    except CurvatureError:
+        return None
+    if not squares._is_hessian():
+        return None
+    return _of_blocks(method.blocks if squares is matrix else squares.ekfac())
+
+
+def _of_blocks(blocks: Kronecker) -> _Spectrum:
+    def squares(batch: Gradients) -> Tensor:
+        leaves = map(Basis.rotated, blocks._bases, batch.leaves)
+        return batch.space.join([leaf.sum_of_squares()[None] for leaf in leaves])[0]
+
+    return _Spectrum(blocks._values, lambda v: blocks._enter(v)[0], squares)
