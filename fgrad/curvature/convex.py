@@ -22,6 +22,7 @@ LENGTHS = frozenset(
     [torch.linalg.norm, torch.linalg.vector_norm, torch.linalg.matrix_norm, F.pairwise_distance]
     + spellings("norm", "dist", "cdist", "sqrt")
 )
+LOG_SUM_EXPS = frozenset([torch.special.logsumexp, *spellings("logsumexp")])
 # A likelihood has its proper curvature in the logits, not in the probabilities.
 LINKS = frozenset([F.softmax, torch.special.expit, *_LOG_SOFTMAXES, *spellings("sigmoid", "softmax")])
 

@@ -16,7 +16,7 @@ from fgrad import _torch
 from fgrad.calls.fused import FUSED
 from fgrad.calls.operands import Args, Func, Kwargs, ModelCall, operands, requires_grad, tensors_in
 from fgrad.calls.watcher import Plan, dropped_weight, running
-from fgrad.curvature.convex import LENGTHS, LINKS, as_convex
+from fgrad.curvature.convex import LENGTHS, LINKS, LOG_SUM_EXPS, as_convex
 from fgrad.curvature.losses import STANDARD, Output, named_arguments, new_leaf
 from fgrad.errors import users_place
 from fgrad.transforms.batching import MapWatcher
@@ -53,6 +53,7 @@ class Where(enum.Enum):
     MARKS = "the marked outputs"
     LOSSES = "the inputs of standard losses"
     CONVEX = "the inputs of the last convex operations"
+    LOGITS = "the inputs of logsumexp"
     MODEL = "the output of apply"
     LAYERS = "the outputs of the last layers"
 
@@ -105,6 +106,7 @@ class Cutter(Collector):
         self._visits: collections.Counter[Hashable] = collections.Counter()
         # By identity, the results of lengths and links, and the calls that made them.
         self._made: dict[int, tuple[Tensor, Func, Args, Kwargs]] = {}
+        self._makers: dict[int, tuple[Tensor, Hashable]] = {}  # likewise of all results, with their sites
         self.calls: list[Call] = []
         self.marks: list[Mark] = []
         # The operands of calls that may or may not see the data. Only other examples can tell.
@@ -112,7 +114,7 @@ class Cutter(Collector):
 
     def fork(self) -> Self:
         twin = super().fork()
-        twin._visits, twin._made = self._visits.copy(), self._made.copy()
+        twin._visits, twin._made, twin._makers = self._visits.copy(), self._made.copy(), {}
         twin.calls, twin.marks, twin.doubts = [], [], {}
         return twin
 
@@ -178,8 +180,8 @@ class Cutter(Collector):
         result = func(*args, **kwargs)
         if not (self.where.is_searched and isinstance(result, Tensor) and _is_tracked(result)):
             return result
-        if self.where is Where.LAYERS:
-            return self._after_layer(func, operands(args, kwargs), result)
+        if self.where in (Where.LOGITS, Where.LAYERS):
+            return self._after_any(func, operands(args, kwargs), result)
         if args and func in (LINKS if self.where is Where.MODEL else LENGTHS):
             self._made[id(result)] = result, func, args, kwargs
         return result
@@ -211,14 +213,23 @@ class Cutter(Collector):
         self.calls.append(Call(kind, func, given, outputs, torch.zeros_like(result).requires_grad_(), site))
         return result + self.calls[-1].probe
 
-    def _after_layer(self, func: Func, tensors: list[Tensor], result: Tensor) -> Tensor:
-        """A layer is a call in which parameters meet the data. A penalty meets it too, but as one number."""
+    def _after_any(self, func: Func, tensors: list[Tensor], result: Tensor) -> Tensor:
+        """Where any call may have made the output."""
         if any(result is tensor for tensor in tensors) or (site := self._site(func, [])) is None:
             return result
-        if Chosen(site) in self.plan:
+        if Chosen(site) in self.plan or (self.where is Where.LAYERS and self._is_layer(tensors, result)):
             return self._replace(result, site)
+        if self.where is Where.LOGITS:
+            # The loss also subtracts the label's logit, so the cut has to lie where the logits are made.
+            if func in LOG_SUM_EXPS and id(tensors[0]) in self._makers:
+                self.restart(Chosen(self._makers[id(tensors[0])][1]))
+            self._makers[id(result)] = result, site
+        return result
+
+    def _is_layer(self, tensors: list[Tensor], result: Tensor) -> bool:
+        """Whether parameters meet the data in this call. A penalty meets it too, but as one number."""
         watcher = self._watcher
-        is_layer = (
+        return (
             isinstance(watcher, MapWatcher)
             and watcher.is_mapped(result)
             and any(
@@ -228,7 +239,6 @@ class Cutter(Collector):
                 for t in tensors
             )
         )
-        return self._replace(result, site) if is_layer else result
 
     def _site(self, func: Func, tensors: list[Tensor]) -> Hashable | None:
         """What tells this call from the others in every run, or None if it has no output."""
@@ -238,7 +248,7 @@ class Cutter(Collector):
         site = (place, self._visits[place])
         if _torch.current_level() != self._level:
             self.plan.add(Passed("transformed", site))
-        elif self._is_surveying and self.where not in (Where.MARKS, Where.LAYERS):
+        elif self._is_surveying and self.where is not Where.MARKS and tensors:
             self._look_for_data(site, tensors)
         if any(Passed(why, site) in self.plan for why in ("penalty", "transformed", "inner")):  # type: ignore[arg-type]
             return None

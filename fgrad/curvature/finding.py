@@ -31,7 +31,7 @@ def find_outputs(training: Training) -> Outputs:
     """The same loss and data always give the same outputs. If the loss is flat in them, the width is 0."""
     flat: Outputs | None = None
     failures: list[Exception] = []
-    for where in (Where.LOSSES, Where.CONVEX, Where.MODEL, Where.LAYERS):
+    for where in (Where.LOSSES, Where.CONVEX, Where.LOGITS, Where.MODEL, Where.LAYERS):
         cutting = Cutting(training.loss, where)
         try:
             found = _surveyed(training, cutting)

@@ -14,6 +14,8 @@ from fgrad.curvature.losses import CurvatureError, derivatives
 from fgrad.curvature.roots import Root
 from fgrad.per_example.leaf import add_up
 from fgrad.per_example.terms import wide
+from fgrad.transforms import axes
+from fgrad.transforms.vmap import map_over
 
 # A full Hessian costs a backward pass through the rest of the loss for each entry.
 MAX_COUPLED_OUTPUTS = 1024
@@ -58,13 +60,20 @@ def factored(rest: Tensor, values: Sequence[Tensor], leaves: Sequence[Tensor], a
                 f"The loss couples {len(slope):,} outputs of one example, and the limit is "
                 f'{MAX_COUPLED_OUTPUTS:,}. Use a standard loss, or pass curvature="empirical_fisher".'
             )
-        hessian, basis = torch.linalg.eigh(torch.stack([times_hessian(row) for row in ones.diag()]))
+        hessian, basis = torch.linalg.eigh(_dense(times_hessian, ones.diag()))
         joined, slope = joined @ basis, slope @ basis
         # Rounding leaves tiny eigenvalues, by which `Root.residual` would divide.
         noise = len(slope) * torch.finfo(slope.dtype).eps * hessian.abs().max()
         hessian = torch.where(hessian.abs() > noise, hessian, 0)
     is_bent = hessian.min() < -1e-3 * hessian.max() - 1e-5 * slope.abs().max() - 1e-6
     return Factored(Root.diagonal(joined, hessian), slope[:, None], is_bent)
+
+
+def _dense(times_hessian: Callable[[Tensor], Tensor], units: Tensor) -> Tensor:
+    if len(units) <= _MANY_OUTPUTS:
+        return torch.stack(list(map(times_hessian, units)))
+    found: Tensor = map_over(times_hessian, axes.Batch((units,), 0), _MANY_OUTPUTS)[0]
+    return found
 
 
 def _of_logits(

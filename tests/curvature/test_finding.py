@@ -39,7 +39,7 @@ HEADS = {
     "length": (None, lambda o, y, t: (o - t).norm(dim=1).square().mean()),
     "bce": (None, lambda o, y, t: bce(o.sigmoid(), t)),
     "log-cosh": (None, lambda o, y, t: (o - t).cosh().log().mean()),
-    "logsumexp": (None, lambda o, y, t: (o.logsumexp(1) - picked(o, y)).mean()),
+    "logsumexp": ("inputs of logsumexp", lambda o, y, t: (o.logsumexp(1) - picked(o, y)).mean()),
 }
 
 
@@ -153,6 +153,22 @@ def test_a_linear_model_gets_its_hessian(name, tmp_path):
     want = fit(LINEAR[name], w, data, curvature="hessian", damping=10.0).self_influence()
     fitted.save(tmp_path / "fit")
     assert_close(fgrad.influence.load(tmp_path / "fit", LINEAR[name], w, data).self_influence(), want)
+
+
+def test_info_nce_by_hand_equals_the_standard_loss():
+    (model, params), data = small_network(), (torch.randn(9, 3), torch.randn(9, 3))
+
+    def matrix(head):
+        return ggn(lambda p, a, b: head(model(p, a) @ model(p, b).T / 4), params, data).dense()
+
+    want = matrix(lambda s: F.cross_entropy(s, torch.arange(len(s))))
+    assert_close(matrix(lambda s: (s.logsumexp(1) - s.diagonal()).mean()), want)
+    assert_close(matrix(lambda s: -s.log_softmax(1).diagonal().mean()), want)
+
+
+def test_many_coupled_outputs():
+    data, w = (torch.randn(70, 3), torch.randn(70)), 0.1 * torch.randn(3, 1)
+    assert_close(ggn(cox, w, data).dense(), hessian(lambda v: cox(v[:, None], *data), w[:, 0]))
 
 
 def test_the_hessian_is_the_last_resort():
