@@ -20,8 +20,7 @@ _LOG_SOFTMAXES = frozenset([F.log_softmax, torch.special.log_softmax, *spellings
 # The square of a length has curvature in every direction of the vector, and the length shows just one.
 LENGTHS = frozenset(
     [torch.linalg.norm, torch.linalg.vector_norm, torch.linalg.matrix_norm, F.pairwise_distance]
-    + spellings("norm", "dist", "cdist", "sqrt")
-)
+).union(spellings("norm", "dist", "cdist", "sqrt"))
 LOG_SUM_EXPS = frozenset([torch.special.logsumexp, *spellings("logsumexp")])
 # A likelihood has its proper curvature in the logits, not in the probabilities.
 LINKS = frozenset([F.softmax, torch.special.expit, *_LOG_SOFTMAXES, *spellings("sigmoid", "softmax")])

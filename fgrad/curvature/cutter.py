@@ -250,7 +250,7 @@ class Cutter(Collector):
             self.plan.add(Passed("transformed", site))
         elif self._is_surveying and self.where is not Where.MARKS and tensors:
             self._look_for_data(site, tensors)
-        if any(Passed(why, site) in self.plan for why in ("penalty", "transformed", "inner")):  # type: ignore[arg-type]
+        if any(Passed(why, site) in self.plan for why in ("penalty", "transformed", "inner")):
             return None
         return site if self._is_surveying or not self.where.is_searched or Chosen(site) in self.plan else None
 

@@ -11,11 +11,11 @@ from torch import Tensor
 
 from fgrad.calls.watcher import SMOOTH
 from fgrad.curvature.cutter import Passed, Where
-from fgrad.curvature.losses import CurvatureError, FlatLossError
+from fgrad.curvature.losses import CurvatureError
 from fgrad.curvature.outputs import Cutting
 from fgrad.curvature.survey import FAILURES, Outputs, survey
 from fgrad.data.training import Batch, Training
-from fgrad.errors import is_out_of_memory
+from fgrad.errors import is_out_of_memory, summary
 from fgrad.per_example.values import per_example_values
 from fgrad.transforms.reverse import record
 from fgrad.tree.core import Tree
@@ -23,35 +23,31 @@ from fgrad.tree.core import Tree
 _COMPARED = 8  # examples, to tell a penalty
 
 
-class MarkError(CurvatureError):
-    """The user's own choice of outputs fails, so no other is put in its place."""
+class NoOutputError(CurvatureError):
+    """No place has passed, but the loss may well have a Hessian."""
 
 
 def find_outputs(training: Training) -> Outputs:
     """The same loss and data always give the same outputs. If the loss is flat in them, the width is 0."""
-    flat: Outputs | None = None
-    failures: list[Exception] = []
+    first: Exception | None = None
     for where in (Where.LOSSES, Where.CONVEX, Where.LOGITS, Where.MODEL, Where.LAYERS):
         cutting = Cutting(training.loss, where)
         try:
-            found = _surveyed(training, cutting)
+            return _surveyed(training, cutting)
         except FAILURES as error:
-            if cutting.where is Where.MARKS and isinstance(error, CurvatureError):
-                raise MarkError(str(error)) from None
-            if cutting.where is Where.MARKS or is_out_of_memory(error):
+            if cutting.where is Where.MARKS or is_out_of_memory(error):  # the user's choice is final
                 raise
-            failures.append(error if not failures else error.with_traceback(None))
-            continue
-        if found.width or not cutting.where.is_searched:
-            return found
-        flat = flat or found  # the curvature may lie further in, as in a model that returns its loss
-    if flat is None:
-        raise failures[0]
-    return flat
-
-
-def leaves_the_hessian(error: CurvatureError) -> bool:
-    return not isinstance(error, (MarkError, FlatLossError))
+            first = first or error
+    if isinstance(first, CurvatureError):
+        raise NoOutputError(str(first)) from None
+    training.of_loss(training.first())  # a gradient that fails too is the better error
+    if isinstance(first, RuntimeError):
+        raise CurvatureError(
+            f"The second derivatives of the loss fail ({summary(first)}). Pass "
+            'curvature="empirical_fisher", which takes only first ones.'
+        ) from first
+    assert first is not None
+    raise first
 
 
 def _surveyed(training: Training, cutting: Cutting) -> Outputs:

@@ -13,7 +13,7 @@ from fgrad import random
 from fgrad.calls.watcher import running
 from fgrad.curvature import roots
 from fgrad.curvature.finding import find_outputs
-from fgrad.curvature.losses import FlatLossError
+from fgrad.curvature.losses import CurvatureError
 from fgrad.curvature.operators import Columns, Hessian, SumOfSquares
 from fgrad.curvature.outputs import Cut, Cutting
 from fgrad.curvature.penalty import Penalty
@@ -47,7 +47,10 @@ class GaussNewton(SumOfSquares):
     @property
     def _width(self) -> int:
         if not self._outputs.width:
-            raise FlatLossError
+            raise CurvatureError(
+                "The loss has no curvature in the model's output, as with an L1 or hinge loss, so its "
+                'Gauss-Newton matrix is zero. Pass curvature="empirical_fisher".'
+            )
         return self._outputs.width
 
     def _title(self) -> str:

@@ -29,16 +29,6 @@ class CurvatureError(ValueError):
     """
 
 
-class FlatLossError(CurvatureError):
-    """The output was found, so the Hessian is no way out."""
-
-    def __init__(self) -> None:
-        super().__init__(
-            "The loss has no curvature in the model's output, as with an L1 or hinge loss, so its "
-            'Gauss-Newton matrix is zero. Pass curvature="empirical_fisher".'
-        )
-
-
 def no_output(reason: str) -> CurvatureError:
     return CurvatureError(
         f"{reason}. Wrap the model's outputs in fgrad.curvature.output(...), or pass "

@@ -80,7 +80,7 @@ class Gradients:
 
     @functools.cached_property
     def lifted(self) -> tuple[Gradients, Tensor | None]:
-        """If any is so small that its squares underflow: each divided by 2 to the power of what comes second."""
+        """If the squares of any underflow: each divided by a power of 2, and the exponents, `(B,)`."""
         limits = torch.finfo(self.square_norms.dtype)
         if not (self.square_norms < limits.tiny / limits.eps**2).any():
             return self, None

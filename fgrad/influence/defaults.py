@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from fgrad.curvature.finding import leaves_the_hessian
+from fgrad.curvature.finding import NoOutputError
 from fgrad.curvature.gauss_newton import GaussNewton
 from fgrad.curvature.losses import CurvatureError
 from fgrad.curvature.operators import Curvature, Hessian, SumOfSquares
@@ -23,9 +23,7 @@ def choose_curvature(training: Training, kind: type[Inverse] | None) -> Curvatur
     matrix = GaussNewton(training)
     try:
         matrix._check_loss()
-    except CurvatureError as error:
-        if not leaves_the_hessian(error):
-            raise
+    except NoOutputError as error:
         if kind is None or kind.TAKES_HESSIAN:
             return Hessian(training)
         raise CurvatureError(

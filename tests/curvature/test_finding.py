@@ -184,6 +184,14 @@ def test_the_hessian_is_the_last_resort():
         fit(lambda p, x: (x @ p["a"] @ p["b"]).abs().mean(), params, x)
 
 
+def test_a_loss_without_second_derivatives_is_named():
+    def loss(w, x, y):
+        return F.ctc_loss((x @ w).log_softmax(2).transpose(0, 1), y, [4] * len(x), [1] * len(x))
+
+    with pytest.raises(CurvatureError, match="second derivatives of the loss fail"):
+        fit(loss, torch.randn(2, 3), (torch.randn(2, 4, 2), torch.ones(2, 1, dtype=torch.long)))
+
+
 @pytest.mark.parametrize("route", ["branch", "loop", "index"])
 @pytest.mark.parametrize("error", [F.mse_loss, lambda a, b: (a - b).square().mean()], ids=["mse", "by hand"])
 def test_a_penalty_is_told_once_python_has_read_the_examples(route, error):
