@@ -492,9 +492,11 @@ class _WholeBatches(Training):
         return self.first()
 
     def samples(self, count: int) -> list[Batch]:
-        return [
-            _as_one_example(0, batch) for size in (count, count - 1) for batch in self.origin.samples(size)
-        ]
+        """There may be just one batch, so the other is a part of it."""
+        first = self.origin.first()
+        whole = first.whole or first
+        size = whole.examples.size
+        return [_as_one_example(0, self.origin.part(whole, range(int(size > 2), size)))]
 
 
 class _Arguments:

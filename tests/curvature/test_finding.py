@@ -209,3 +209,11 @@ def test_a_penalty_is_told_once_python_has_read_the_examples(route, error):
     data = (torch.arange(4),)
     want = dense_ggn(lambda p, i: model(p, table[i]), lambda o, i: error(o, t[i]), params, data, penalty)
     assert_matrix(ggn(loss, params, data), want, params)
+
+
+def test_a_penalty_beside_one_batch_of_examples_that_interact():
+    def loss(w, a, b):
+        torch.rand(1, generator=torch.Generator())
+        return -(a @ w @ b.T).log_softmax(1).diagonal().mean() + w.square().sum()
+
+    assert ggn(loss, torch.randn(3, 3), (torch.randn(4, 3), torch.randn(4, 3)))._penalty.multiples[0] > 1.99
