@@ -7,11 +7,16 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from fgrad import tree
 from fgrad.transforms.axes import held_arrays
 from fgrad.transforms.checksums import dense_parts, has_values, word_sums
+
+# Such a tensor is hashed in less time than the calls take that would sum it.
+_SMALL_BYTES = 2**17
+_IN_NUMPY = (torch.float32, torch.float64, torch.int64, torch.int32, torch.uint8, torch.bool)
 
 
 def checksum(batch: Any) -> int:
@@ -29,6 +34,9 @@ def _of_array(array: Any, total: int) -> int:
     if isinstance(array, np.ndarray):
         return total if array.dtype.hasobject else zlib.crc32(array.tobytes(), total)
     for dense in dense_parts(array.detach()) if has_values(array) else ():
+        if dense.is_cpu and dense.nbytes <= _SMALL_BYTES and dense.dtype in _IN_NUMPY:
+            total = zlib.crc32(dense.numpy(force=True).tobytes(), total)
+            continue
         # Where a tensor starts in its memory must not decide the size of the words.
         for sums in word_sums(dense.clone() if dense.storage_offset() else dense):
             total = zlib.crc32(sums.cpu().numpy().data, total)
