@@ -448,8 +448,8 @@ class Training:
         for rank, theirs in enumerate(given):
             if change := fingerprint.differences(f"Ranks 0 and {rank}", given[0], theirs):
                 raise ValueError(
-                    f"{change}. Give every rank the same params and settings, and all of the data, "
-                    "with no DistributedSampler: fgrad deals out the batches."
+                    f"{change}. Give every rank the same params and settings, and all of the data: "
+                    "fgrad deals out the batches."
                 )
 
     def _batch(self, start: int, examples: Examples) -> Batch:

@@ -48,7 +48,8 @@ def fit(
     "ekfac", "datainf" or "trak", each with its `options`. "dot" and "cos" use no curvature and have no unit.
 
     `loss(params, *batch)` is an ordinary batch loss. `data` is a tuple of tensors or NumPy arrays, one
-    tensor, a mapping, a `Dataset` or a `DataLoader`; indices follow the dataset, however a loader shuffles.
+    tensor, a mapping, a list of rows, a `Dataset` or a `DataLoader`; indices follow the dataset, however a
+    loader shuffles. A sampler weighs each example by its chance, and one that is never drawn scores 0.
     `batch_size` defaults to a loader's own, else 256. `in_axes` is as for `per_example_grad`. `within` maps
     names to indices, and narrows those tensors to these entries. `group` is a process group of
     `torch.distributed`, whose ranks then share the work. `params` is copied, `data` is not.
