@@ -22,6 +22,9 @@ _NAN_MEANS = frozenset(spellings("nanmean"))
 _MEANS = _NAN_MEANS | {*spellings("mean")}
 _SUMS = frozenset(spellings("sum", "nansum", "count_nonzero", "dot"))
 _PRODUCTS = frozenset(spellings("matmul", "__matmul__", "inner"))  # sums, if they are of two vectors
+_NORMS = frozenset(
+    [*spellings("norm"), torch.linalg.norm, torch.linalg.vector_norm, torch.linalg.matrix_norm]
+)
 _LOSSES = frozenset(
     function
     for function in vars(F).values()
@@ -29,7 +32,7 @@ _LOSSES = frozenset(
 )
 # To the place of the labels.
 _BY_CLASS = {F.cross_entropy: 1, F.nll_loss: 1, getattr(F, "linear_cross_entropy", F.nll_loss): -1}
-_WATCHED = _MEANS | _SUMS | _PRODUCTS | _LOSSES
+_WATCHED = _MEANS | _SUMS | _PRODUCTS | _NORMS | _LOSSES | {torch.einsum}
 _SELECTS = frozenset(spellings("masked_select", "nonzero", "argwhere"))
 
 
@@ -50,6 +53,14 @@ class Reduction(NamedTuple):
     @property
     def is_mean(self) -> bool:
         return self.func in _MEANS or self.kwargs.get("reduction") in ("mean", "batchmean")
+
+    @property
+    def power(self) -> float:
+        """The power of the result that adds up."""
+        if self.func not in _NORMS:
+            return 1
+        order = self.args[1] if len(self.args) > 1 else self.kwargs.get("p", self.kwargs.get("ord"))
+        return order if isinstance(order, int | float) and order > 0 else 2
 
     @property
     def labels(self) -> Tensor | None:
@@ -127,5 +138,7 @@ class Masking(Reductions):
 def _reduces(func: Func, args: Args, kwargs: Kwargs) -> bool:
     if func in _PRODUCTS:
         return all(tensor.ndim == 1 for tensor in operands(args, kwargs))
+    if func is torch.einsum:
+        return isinstance(args[0], str) and args[0].rstrip().endswith("->")
     is_old_style = any(kwargs.get(name) is not None for name in ("size_average", "reduce"))
     return "out" not in kwargs and kwargs.get("reduction") != "none" and not is_old_style

@@ -62,8 +62,12 @@ def find_structure(
     batches: Iterable[Examples],
     at_hand: Sequence[Tensor],
     is_low_precision: bool,
+    known: Structure | None = None,
 ) -> Structure:
-    """`at_hand` holds as many of the data's tensors as can be had without a pass."""
+    """`at_hand` holds as many of the data's tensors as can be had without a pass.
+
+    `known` was found at other parameters, and is kept if it holds at these too.
+    """
 
     @functools.cache
     def has_label(label: int) -> bool:
@@ -77,7 +81,7 @@ def find_structure(
         with tolerating():  # a real error comes up again in the first pass
             sample = _Sample(loss, params, examples, tolerance)
         if sample is None and not samples:
-            return Mean()
+            return known or Mean()
         samples += [sample] if sample else []
         if sum(sample.can_tell for sample in samples) == 2:
             break
@@ -85,6 +89,19 @@ def find_structure(
     # NaN passes no check. It is the first pass that names the example.
     samples = [sample for sample in samples if sample.whole.isfinite()] or samples[:1]
     first = max(samples, key=lambda sample: sample.can_tell)
+    if known and (not first.whole.isfinite() or all(sample.follows(known) for sample in samples)):
+        return known
+
+    def weighted(terms: Terms) -> Weighted | None:
+        rests = [sample.rests(terms) for sample in samples] if terms.count or terms.sums else [None]
+        if any(rest is None for rest in rests):
+            return None
+        is_one = terms.count + bool(terms.sums) == 1 and not terms.plain_means
+        return Weighted(terms, is_one and first.are_alike(torch.cat([r for r in rests if r is not None])))
+
+    def divided(terms: Terms) -> Weighted | None:
+        structure = None if terms.count or terms.sums else weighted(terms.as_sums())
+        return structure if structure and structure.is_simple else None
 
     def found(sample: _Sample, rows: Indices, counts_every_mean: bool) -> Terms:
         terms = Terms()
@@ -100,20 +117,11 @@ def find_structure(
     plain = next((kind for kind in (Mean(), Sum()) if all(sample.is_plain(kind) for sample in samples)), None)
     if not first.whole.isfinite():
         return Weighted(terms, terms.count == 1 and not terms.sums) if terms.count else Mean()
+    if (terms.has_divided_penalty or not plain) and (structure := divided(terms)):
+        return structure
     if plain and not (terms.count or (terms.sums and terms.has_penalty)):
         return Sum() if terms.sums and all(sample.is_plain(Sum()) for sample in samples) else plain
-    for is_thorough in (False, True):
-        terms = found(largest, largest.rows, True) if is_thorough else terms
-        if terms.count or terms.sums:
-            rests = [sample.rests(terms) for sample in samples]
-            if all(rest is not None for rest in rests):
-                is_one = terms.count + bool(terms.sums) == 1 and not terms.has_plain_means
-                return Weighted(
-                    terms, is_one and first.are_alike(torch.cat([r for r in rests if r is not None]))
-                )
-        if plain:
-            return plain
-    return first.coupling()
+    return weighted(terms) or plain or weighted(found(largest, largest.rows, True)) or first.coupling()
 
 
 class _Sample:
@@ -139,14 +147,18 @@ class _Sample:
     def _is_constant(self) -> bool:
         return self._own is None or not self._own.isfinite().any() or self.are_alike(self._own)
 
+    def follows(self, structure: Structure) -> bool:
+        if isinstance(structure, Weighted):
+            return self.rests(structure.terms) is not None
+        return isinstance(structure, Coupled) or self.is_plain(structure)
+
     def is_plain(self, kind: Mean | Sum) -> bool:
         if (own := self._own) is None:
             return False
         if isinstance(kind, Sum):
             return self._is_whole(own * len(own))
-        return self._is_whole(own) or self._is_whole(
-            own[:1]
-        )  # a loss for one example may read just the first
+        # A loss for one example may read just the first.
+        return self._is_whole(own) or self._is_whole(own[:1])
 
     def rests(self, terms: Terms) -> Tensor | None:
         """Each example's loss without the terms, or None if they do not add up to the whole."""
@@ -161,7 +173,8 @@ class _Sample:
         with tolerating():
             rests, counts = run(0 * ones, 0)
             means = counts.mean(0).to(ones)
-            if self._is_whole(run(torch.where(means == 0, 0, 1 / means), size)[0]):
+            losses = run(torch.where(means == 0, 0, 1 / means), size)[0]
+            if self._is_whole(losses / size if terms.is_divided else losses):
                 return rests  # type: ignore[no-any-return]
         return None
 
@@ -187,9 +200,8 @@ class _Sample:
         value = self._of_batch(self.rows[:2])
         if not (name := generators.drawn_from()):
             return
-        if not torch.allclose(
-            value, self._of_batch(self.rows[:2]), equal_nan=True
-        ):  # else it is another thread
+        # With equal values, it was another thread that drew.
+        if not torch.allclose(value, self._of_batch(self.rows[:2]), equal_nan=True):
             raise ValueError(
                 f"The loss draws from {name}, so each pass would score another loss. Turn that off, or draw "
                 "with fgrad.random from a key that is part of each example."

@@ -38,13 +38,19 @@ class Terms:
     divisors: dict[Site, int] = field(default_factory=dict)  # sums of data, as `mask.sum()`
     divided: dict[Site, int] = field(default_factory=dict)  # by one of those
     sums: set[Site] = field(default_factory=set)  # that nothing divides
-    has_plain_means: bool = False
+    plain_means: set[Site] = field(default_factory=set)
     has_penalty: bool = False
+    has_divided_penalty: bool = False  # by the number of examples
+    is_divided: bool = False  # whether the sums and the rest are all divided by that number
 
     @property
     def count(self) -> int:
         """J"""
         return len(self.means) + len(self.divisors)
+
+    def as_sums(self) -> Terms:
+        """A mean plus a divided penalty is a sum plus that penalty, all divided by the number of examples."""
+        return Terms(sums=self.plain_means, has_penalty=True, is_divided=True)
 
     def run(
         self,
@@ -60,7 +66,7 @@ class Terms:
 
         def handle(site: Site, reduction: Reduction) -> Tensor:
             if site in self.sums:
-                return _wide(reduction.result()) * of_sums
+                return _wide(reduction.result()) * of_sums ** (1 / reduction.power)
             if not (site in self.means or site in self.divided or site in self.divisors):
                 return reduction.result()
             total, count = reduction.parts() if reduction.is_mean else (reduction.result(), 0)
@@ -69,6 +75,9 @@ class Terms:
                 return torch.full(total.shape, _DIVISOR, dtype=factors.dtype, device=total.device)
             if site in self.divided:
                 return _wide(total) * (factors[self.divided[site]].to(total.device) * _DIVISOR)
+            if not reduction.is_mean:  # the loss divides it by the number of its entries
+                count = reduction.input.numel()
+                total = _wide(total) * count
             counts[self.means[site]] = count
             return _wide(total) * factors[self.means[site]].to(total.device)
 
@@ -119,9 +128,10 @@ def find_terms(
         return site in other and math.isclose(other[site].effect or 0, effects[site] * factor, rel_tol=0.05)
 
     terms = Terms()
-    terms.has_penalty = any(
-        seen.effect and site in twice and twice[site] == seen for site, seen in once.items()
-    )
+    for site, seen in once.items():
+        if seen.effect and site in twice and (again := twice[site]) and again[:2] == seen[:2]:
+            terms.has_penalty |= again.effect == seen.effect
+            terms.has_divided_penalty |= math.isclose(2 * (again.effect or 0), seen.effect, rel_tol=0.01)
     for site, seen in over_examples.items():
         if seen.effect is None and seen.shape.numel() == 1:
             with tolerating():  # it may be an index
@@ -134,10 +144,12 @@ def find_terms(
         seen = once[site]
         if is_scaled(site, twice, 2):
             terms.sums.add(site)
-        elif seen.is_mean and seen.shape.numel() == 1 and (seen.may_vary or counts_every_mean):
+        elif seen.shape.numel() == 1 and (
+            (seen.may_vary or counts_every_mean) if seen.is_mean else (seen.may_vary and counts_every_mean)
+        ):
             terms.means[site] = -1
         else:
-            terms.has_plain_means = True
+            terms.plain_means.add(site)
     in_order = [site for site in once if site in terms.means]  # the same on every rank
     terms.means = {site: number for number, site in enumerate(in_order, len(terms.divisors))}
     return terms
@@ -157,8 +169,10 @@ def _survey(
     def run(tensors: list[Tensor]) -> tuple[Tensor, None]:
         def handle(site: Site, reduction: Reduction) -> Tensor:
             result, labels = reduction.result(), reduction.labels
-            may_vary = mode.has_selected or reduction.is_weighted or reduction.skips_nan
-            if labels is not None:
+            may_vary = (
+                mode.has_selected or (reduction.is_mean and reduction.is_weighted) or reduction.skips_nan
+            )
+            if labels is not None and reduction.is_mean:
                 may_vary |= labels.numel() != len(indices) or has_label(reduction.ignored_label)
             seen = _Seen(reduction.input.numel(), result.shape, reduction.is_mean, may_vary, None)
             found[site] = seen, result
