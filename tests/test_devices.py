@@ -382,7 +382,7 @@ class Processes(Dataset):
 
 @pytest.mark.filterwarnings("ignore:.*fork")
 @pytest.mark.parametrize("draws", [False, True])
-def test_persistent_workers_stay_if_they_give_the_same_pass_again(draws):
+def test_persistent_workers_stay_and_give_the_same_pass_again(draws):
     given = DataLoader(Processes(draws), 2, num_workers=1, persistent_workers=True)
     loader = OrderedLoader(given, "data", 0, None)
 
@@ -390,11 +390,17 @@ def test_persistent_workers_stay_if_they_give_the_same_pass_again(draws):
         return [torch.cat(column).tolist() for column in zip(*(b.tensors for b in batches), strict=True)]
 
     first, second = read(loader), read(loader)
-    assert first[0] == second[0]
-    assert (first[1] == second[1]) != draws
-    if not draws:
-        assert read(loader.read([[3, 0]])) == [[3, 0], first[1][:2]]
-        assert [read([a, b])[0] for a, b in zip(loader, loader, strict=True)] == [[0, 1, 0, 1], [2, 3, 2, 3]]
+    assert first == second  # with the same process
+    assert read(loader.read([[3, 0]])) == [[first[0][3], first[0][0]], first[1][:2]]
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_two_passes_at_once_do_not_share_persistent_workers():
+    given = DataLoader(TensorDataset(torch.arange(4)), 2, num_workers=1, persistent_workers=True)
+    loader = OrderedLoader(given, "data", 0, None)
+    list(loader)
+    pairs = [[batch.tensors[0].tolist() for batch in pair] for pair in zip(loader, loader, strict=True)]
+    assert pairs == [[[0, 1]] * 2, [[2, 3]] * 2]
 
 
 def test_an_offloaded_model_is_refused_by_name(tmp_path):

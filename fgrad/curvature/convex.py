@@ -21,6 +21,11 @@ _LOG_SOFTMAXES = frozenset([F.log_softmax, torch.special.log_softmax, *spellings
 LENGTHS = frozenset(
     [torch.linalg.norm, torch.linalg.vector_norm, torch.linalg.matrix_norm, F.pairwise_distance]
 ).union(spellings("norm", "dist", "cdist", "sqrt"))
+# A length that is scaled or reshaped is still one.
+KEEP_LENGTHS = _PRODUCTS.union(
+    spellings("div", "__truediv__", "__rmul__", "to", "float", "double", "clone", "clamp", "clamp_min"),
+    spellings("squeeze", "unsqueeze", "view", "reshape", "flatten", "__getitem__"),
+)
 LOG_SUM_EXPS = frozenset([torch.special.logsumexp, *spellings("logsumexp")])
 # A likelihood has its proper curvature in the logits, not in the probabilities.
 LINKS = frozenset([F.softmax, torch.special.expit, *_LOG_SOFTMAXES, *spellings("sigmoid", "softmax")])

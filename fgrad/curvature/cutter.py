@@ -16,7 +16,7 @@ from fgrad import _torch
 from fgrad.calls.fused import FUSED
 from fgrad.calls.operands import Args, Func, Kwargs, ModelCall, operands, requires_grad, tensors_in
 from fgrad.calls.watcher import Plan, dropped_weight, running
-from fgrad.curvature.convex import LENGTHS, LINKS, LOG_SUM_EXPS, as_convex
+from fgrad.curvature.convex import KEEP_LENGTHS, LENGTHS, LINKS, LOG_SUM_EXPS, as_convex
 from fgrad.curvature.losses import STANDARD, Output, named_arguments, new_leaf
 from fgrad.errors import users_place
 from fgrad.transforms.batching import MapWatcher
@@ -182,9 +182,14 @@ class Cutter(Collector):
             return result
         if self.where in (Where.LOGITS, Where.LAYERS):
             return self._after_any(func, operands(args, kwargs), result)
-        if args and func in (LINKS if self.where is Where.MODEL else LENGTHS):
+        if args and (func in LINKS if self.where is Where.MODEL else self._is_length(func, args, kwargs)):
             self._made[id(result)] = result, func, args, kwargs
         return result
+
+    def _is_length(self, func: Func, args: Args, kwargs: Kwargs) -> bool:
+        if func not in KEEP_LENGTHS:
+            return func in LENGTHS
+        return [id(t) in self._made for t in operands(args, kwargs) if _is_tracked(t)] == [True]
 
     def _cut_call(self, func: Func, args: Args, kwargs: Kwargs) -> Tensor | None:
         convex = as_convex(func, args, kwargs) if self.where is Where.CONVEX else None

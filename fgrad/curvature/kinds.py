@@ -6,8 +6,11 @@ from typing import Any
 
 from fgrad.curvature.gauss_newton import GaussNewton
 from fgrad.curvature.operators import Curvature, EmpiricalFisher, Hessian
+from fgrad.data.entry import numerical
 from fgrad.data.group import Group
-from fgrad.data.training import Loss, Training, numerical
+from fgrad.data.identity import check_ranks_agree
+from fgrad.data.objective.finding import find_objective
+from fgrad.data.training import Loss, Training
 from fgrad.transforms.axes import Axes
 from fgrad.tree.core import Tree
 
@@ -79,8 +82,8 @@ def empirical_fisher(
 def _made(kind: type[Curvature], group: Group, *arguments: Any) -> Curvature:
     with group.jointly():
         training = Training(*arguments, group=group)  # type: ignore[misc]
-        training.check_ranks_agree()
-        training.find_objective()
+        check_ranks_agree(training)
+        find_objective(training)
         matrix = numerical(kind)(training)
         numerical(matrix._check_loss)()
     return matrix

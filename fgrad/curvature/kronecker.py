@@ -14,9 +14,10 @@ from fgrad import random
 from fgrad._torch import devices
 from fgrad.curvature.matrix import Matrix, check_amount
 from fgrad.curvature.solvers import NotPositiveError
+from fgrad.data.entry import numerical
 from fgrad.data.gradients import Gradients
 from fgrad.data.group import Group
-from fgrad.data.training import Training, numerical
+from fgrad.data.training import Training
 from fgrad.per_example.convolution import Convolution
 from fgrad.per_example.leaf import LeafGrads, Outline, add_up
 from fgrad.per_example.memory import piecewise

@@ -14,7 +14,8 @@ from torch import Tensor
 
 from fgrad.curvature import eigen
 from fgrad.curvature.solvers import default_tolerance
-from fgrad.data.training import Training, joint, numerical
+from fgrad.data.entry import joint, numerical
+from fgrad.data.training import Training
 from fgrad.per_example import memory
 from fgrad.per_example.example_grads import stacked_like
 from fgrad.transforms.axes import require_counts

@@ -17,8 +17,9 @@ from fgrad.curvature.matrix import Matrix, check_amount
 from fgrad.curvature.penalty import Penalty
 from fgrad.curvature.products import hessian_of, probed_diagonal
 from fgrad.curvature.solvers import Multiply, Solution
+from fgrad.data.entry import joint
 from fgrad.data.gradients import Gradients
-from fgrad.data.training import Batch, Training, joint
+from fgrad.data.training import Batch, Training
 from fgrad.per_example import memory
 from fgrad.transforms.axes import check_count, require_counts
 from fgrad.transforms.reverse import split_loss

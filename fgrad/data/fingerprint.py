@@ -126,3 +126,7 @@ def differences(what: str, stored: Mapping[str, Any], now: Mapping[str, Any]) ->
     if not names:
         return None
     return f"{what} differ" + (f" in {quoted(names)}" if any(names) else "")
+
+
+def digest_of_batch(examples: Examples) -> bytes:
+    return b"".join(of_batch(examples))

@@ -14,7 +14,8 @@ import torch
 from torch import Tensor
 
 from fgrad.data import fingerprint, reads, rounding
-from fgrad.data.objective.shares import WeightedObjective
+from fgrad.data.entry import numerical
+from fgrad.data.objective.weighted import WeightedObjective
 from fgrad.errors import tolerating
 from fgrad.per_example.engine import Problem
 from fgrad.per_example.values import per_example_values
@@ -85,7 +86,29 @@ def change(training: Training, stored: Mapping[str, Any]) -> str | None:
     return _change_of_values(training, stored, stored["values"], values(training))
 
 
-def check_ranks_agree(training: Training) -> None:
+@numerical
+def check_ranks_agree(training: Training, **settings: Any) -> None:
+    """On all but the loss."""
+    if training.group.size == 1:
+        return
+    data = training.data
+    first = {
+        "the number of examples": data.size,
+        "the first batch": fingerprint.digest_of_batch(training.moved(*next(iter(data))).examples),
+        "later examples": fingerprint.of_batches(data.sample()),
+    }
+    given = training.group.gather(
+        first | settings | {"within": fingerprint.of_selection(training)} | fingerprint.of_params(training)
+    )
+    for rank, theirs in enumerate(given):
+        if difference := fingerprint.differences(f"Ranks 0 and {rank}", given[0], theirs):
+            raise ValueError(
+                f"{difference}. Give every rank the same params and settings, and all of the data: "
+                "fgrad deals out the batches."
+            )
+
+
+def check_ranks_have_one_loss(training: Training) -> None:
     group, own = training.group, of_loss(training)
     first = group.gather(own)[0]
     changes = group.gather(_quick_change(training, first, own["reads"]) if group.rank else None)

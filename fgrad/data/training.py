@@ -4,79 +4,36 @@ from __future__ import annotations
 
 import contextlib
 import copy
-import functools
-import itertools
 import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, Concatenate, NamedTuple, ParamSpec, Protocol, TypeVar
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from fgrad import _torch, tree
-from fgrad.data import fingerprint, identity, rounding
+from fgrad.data import fingerprint, rounding
 from fgrad.data.batches import Data
 from fgrad.data.gradients import Gradients, Noun
 from fgrad.data.group import Group
-from fgrad.data.objective.gates import Gates
 from fgrad.data.objective.removal import Removal
-from fgrad.data.objective.shares import CoupledObjective, Objective, Removals, WeightedObjective
-from fgrad.data.objective.slope import check_slope
-from fgrad.data.objective.structure import Coupled, Weighted, find_structure
+from fgrad.data.objective.shares import Objective, Removals
 from fgrad.data.progress import Progress
 from fgrad.data.space import Space
-from fgrad.data.watch import DataWatch, LossWatch, one_call
+from fgrad.data.watch import DataWatch, LossWatch
 from fgrad.errors import warn
 from fgrad.per_example.blocks import Notices
 from fgrad.per_example.coupling import only_compares_examples
 from fgrad.per_example.engine import Block, Problem
 from fgrad.per_example.examples import Examples
-from fgrad.per_example.values import per_example_values
 from fgrad.transforms.axes import Axes, check_count
 from fgrad.transforms.grad import MarkedCall, check_callable
-from fgrad.transforms.reverse import autocast_settings, split_loss, without_autocast
+from fgrad.transforms.reverse import autocast_settings
 from fgrad.transforms.snapshot import Snapshot
 from fgrad.tree.core import Tree
 from fgrad.tree.display import counted
 
 Loss = Callable[..., Tensor]
-P = ParamSpec("P")
-T = TypeVar("T")
-
-MOST_IN_ONE_BATCH = (
-    8192  # examples that interact, if no batch size is given. Each reruns the loss on the others
-)
-_LEAST_SAMPLE = 8  # examples on which a loss is checked
-
-
-def numerical(function: Callable[P, T]) -> Callable[P, T]:
-    """For public functions whose results are plain numbers, in full precision and with no graph."""
-
-    @functools.wraps(function)
-    def plain(*args: P.args, **kwargs: P.kwargs) -> T:
-        with torch.inference_mode(False), torch.no_grad(), without_autocast(), one_call():
-            return function(*args, **kwargs)
-
-    return _torch.entry_point(plain)
-
-
-class _Shared(Protocol):
-    @property
-    def _group(self) -> Group: ...
-
-
-S = TypeVar("S", bound=_Shared)
-
-
-def joint(method: Callable[Concatenate[S, P], T]) -> Callable[Concatenate[S, P], T]:
-    """`numerical`, for a method that all ranks call together."""
-
-    @functools.wraps(method)
-    def on_all_ranks(self: S, /, *args: P.args, **kwargs: P.kwargs) -> T:
-        with self._group.jointly():
-            return method(self, *args, **kwargs)
-
-    return numerical(on_all_ranks)
 
 
 class Batch(NamedTuple):
@@ -95,10 +52,6 @@ class Batch(NamedTuple):
 
     def scaled(self, gradients: Gradients, power: float = 1) -> Gradients:
         return gradients if self.weights is None else gradients.scaled(self.weights**power)
-
-
-def _digest(batch: Batch) -> bytes:
-    return b"".join(fingerprint.of_batch(batch.examples))
 
 
 class _UnderAutocast:
@@ -153,30 +106,6 @@ class Training:
         """What a copy for the curvature was made from."""
         return self._origin or self
 
-    @numerical
-    def find_objective(self) -> None:
-        """All ranks call this together."""
-        spread = self._batch(0, self.data.spread(_LEAST_SAMPLE)).examples
-        self.start_watching(spread)
-        few = spread.part(list(range(0, spread.size, max(spread.size // (4 * _LEAST_SAMPLE), 1))))
-        batches = itertools.chain([few], (self._batch(*batch).examples for batch in self.data))
-        structure = find_structure(
-            self.loss,
-            self.params,
-            batches,
-            self.data.tensors_at_hand() or spread.tensors,
-            self.is_low_precision,
-        )
-        if len(set(self.group.gather(type(structure).__name__))) > 1:
-            raise ValueError("The ranks disagree on how the loss combines examples. Give all the same loss.")
-        if isinstance(structure, Weighted):
-            self.objective = WeightedObjective(self, structure)
-        elif isinstance(structure, Coupled):
-            self._settle_batches(structure)
-            self.objective = CoupledObjective(self, structure)
-        if self.group.size > 1:
-            identity.check_ranks_agree(self)
-
     def start_watching(self, sample: Examples) -> None:
         assert self._snapshot is not None
         self.watch = self.watch or LossWatch(
@@ -188,51 +117,6 @@ class Training:
         if self.watch:
             self.watch.check()
 
-    def _settle_batches(self, structure: Coupled) -> None:
-        """Where examples interact, the batches are part of the objective."""
-        if self.data.is_weighted:
-            raise ValueError(
-                "The examples of a batch interact in this loss, and the sampler draws some more often than "
-                "others, so the batches of the objective are not known. Pass a loader without the weights."
-            )
-        if not self.data.has_own_batches:
-            if self.size > MOST_IN_ONE_BATCH:
-                raise ValueError(
-                    f"The examples of a batch interact in this loss, so without batch_size all {self.size:,} "
-                    f"would be one batch, and the limit is {MOST_IN_ONE_BATCH:,}. Pass the batch_size of the "
-                    "training."
-                )
-            self.batch_size = self.size
-            self.data = self.read(self.source, "data")
-        if structure.is_constant and self.data.batch_count() == self.size:
-            raise ValueError(
-                "The loss compares the examples of a batch, but each batch has just one. Pass the batch_size "
-                "of the training."
-            )
-
-    @numerical
-    def check_slope(self) -> None:
-        """For results that rest on second derivatives."""
-        examples = self.spread().examples
-        rows = range(min(_LEAST_SAMPLE, examples.size))
-
-        def value(leaves: list[Tensor], gates: Gates) -> Tensor:
-            def loss(*args: Any) -> Tensor:
-                return split_loss(gates.around(self.loss, *args), False)[0]
-
-            if type(self.objective) is not Objective:
-                args = examples.batch([tensor.clone() for tensor in examples.subset(rows)], rows)
-                return loss(self.params.like_marked(leaves), *args)
-            few = self.part(Batch(0, examples), rows).examples  # the loss may take one example only
-            losses: Tensor = per_example_values(loss, self.params, leaves, few)
-            return losses.mean()
-
-        remedy = (
-            'Use fgrad.influence.unrolled, which follows what is detached, or method="dot" or '
-            'curvature="empirical_fisher". If the target is meant to stay fixed, put it into the data.'
-        )
-        check_slope(value, self.params.marked, not self.is_low_precision, False, remedy)
-
     @property
     def plain(self) -> Training:
         """With the mean of the examples' own losses as the objective."""
@@ -243,15 +127,6 @@ class Training:
     def with_plain_loss(self, loss: Loss) -> Training:
         other = copy.copy(self)
         other.loss, other.objective, other._origin = loss, Objective(), self
-        return other
-
-    def of_whole_batches(self, count: int) -> Training:
-        other = _WholeBatches.__new__(_WholeBatches)
-        vars(other).update(
-            vars(self), loss=functools.partial(_on_whole_batch, self.loss), objective=Objective()
-        )
-        other.in_axes, other.count, other._origin = 0, count, self
-        other._notices = Notices(quiet=("batch norm", "loop"))
         return other
 
     def narrow(self, within: Mapping[Any, Any] | None) -> None:
@@ -323,21 +198,21 @@ class Training:
         """On the device, and with its weights."""
         weights = (data or self.data).weights(start, examples.size)
         moved = None if weights is None else weights.to(self.space.device, self.space.dtype.to_real())
-        return self._batch(start, examples)._replace(weights=moved)
+        return self.moved(start, examples)._replace(weights=moved)
 
     def first(self) -> Batch:
         """The first example alone, with no weight."""
-        return self.part(self._batch(*next(iter(self.data))), range(1))
+        return self.part(self.moved(*next(iter(self.data))), range(1))
 
     def spread(self) -> Batch:
-        return self._batch(0, self.data.spread())
+        return self.moved(0, self.data.spread())
 
     def samples(self, count: int) -> list[Batch]:
         """A few unlike examples."""
-        return [self._batch(0, self.data.spread(count))]
+        return [self.moved(0, self.data.spread(count))]
 
     def part(self, batch: Batch, rows: range) -> Batch:
-        part = self._batch(batch.start + rows.start, batch.examples.part(rows))
+        part = self.moved(batch.start + rows.start, batch.examples.part(rows))
         weights = None if batch.weights is None else batch.weights[rows.start : rows.stop]
         return part._replace(whole=batch.whole or batch, weights=weights)
 
@@ -409,7 +284,10 @@ class Training:
         notices = self._notices if measure is None else self._notices.for_another_loss()
         data, noun = self.read(queries, "queries"), Noun("query")
         for batch in self.batches("queries", data):
-            if self.group.size > 1 and len(set(self.group.gather(_digest(batch)))) > 1:
+            if (
+                self.group.size > 1
+                and len(set(self.group.gather(fingerprint.digest_of_batch(batch.examples)))) > 1
+            ):
                 raise ValueError("The ranks have different queries. Give every rank all of them.")
             problem = Problem(function, False, self.params, batch.examples)
             block = problem.block(range(batch.examples.size))
@@ -433,26 +311,7 @@ class Training:
                 "The measure reaches none of params, so every score is zero. Does it use its first argument?"
             )
 
-    @numerical
-    def check_ranks_agree(self, **settings: Any) -> None:
-        if self.group.size == 1:
-            return
-        first = {
-            "the number of examples": self.data.size,
-            "the first batch": _digest(self._batch(*next(iter(self.data)))),
-            "later examples": fingerprint.of_batches(self.data.sample()),
-        }
-        given = self.group.gather(
-            first | settings | {"within": fingerprint.of_selection(self)} | fingerprint.of_params(self)
-        )
-        for rank, theirs in enumerate(given):
-            if change := fingerprint.differences(f"Ranks 0 and {rank}", given[0], theirs):
-                raise ValueError(
-                    f"{change}. Give every rank the same params and settings, and all of the data: "
-                    "fgrad deals out the batches."
-                )
-
-    def _batch(self, start: int, examples: Examples) -> Batch:
+    def moved(self, start: int, examples: Examples) -> Batch:
         return Batch(start, examples.to(self.space.device) if self._has_one_device else examples)
 
     def _differentiate(
@@ -469,54 +328,3 @@ class Training:
     def _of_block(self, block: Block, start: int, notices: Notices, noun: Noun | None = None) -> Gradients:
         notices.add(block)
         return Gradients(self.space, self.space.take(block.leaves), start, noun or self.noun).checked()
-
-
-class _WholeBatches(Training):
-    """Each batch as one example, of a loss whose examples interact. The mean over these is the objective."""
-
-    count: int
-
-    @property
-    def size(self) -> int:
-        return self.count
-
-    def batches(self, title: str, data: Data | None = None) -> Iterator[Batch]:
-        numbers = itertools.count(self.group.rank, self.group.size) if data is None else itertools.count()
-        return map(_as_one_example, numbers, self.origin.batches(title, data))
-
-    def first(self) -> Batch:
-        first = self.origin.first()
-        return _as_one_example(0, first.whole or first)
-
-    def spread(self) -> Batch:
-        return self.first()
-
-    def samples(self, count: int) -> list[Batch]:
-        """There may be just one batch, so the other is a part of it."""
-        first = self.origin.first()
-        whole = first.whole or first
-        size = whole.examples.size
-        return [_as_one_example(0, self.origin.part(whole, range(int(size > 2), size)))]
-
-
-class _Arguments:
-    """Puts the tensors of a whole batch back into the loss's arguments."""
-
-    def __init__(self, examples: Examples) -> None:
-        self.of = functools.partial(examples.batch, indices=range(examples.size))
-
-
-def _as_one_example(number: int, batch: Batch) -> Batch:
-    tensors = [tensor[None] for tensor in batch.examples.subset(range(batch.examples.size))]
-    args = (
-        tensors,
-        _Arguments(batch.examples),
-        torch.zeros(1),
-    )  # the batch may have no tensor to give it a size
-    return Batch(number, Examples(args, 0))
-
-
-def _on_whole_batch(
-    loss: Loss, params: Tree, tensors: list[Tensor], arguments: _Arguments, _: Tensor
-) -> Tensor:
-    return loss(params, *arguments.of([tensor[0] for tensor in tensors]))

@@ -11,11 +11,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fgrad.data.entry import joint
 from fgrad.data.gradients import Gradients
+from fgrad.data.identity import check_ranks_agree
 from fgrad.data.objective.shares import Scale
 from fgrad.data.sampling import Sampling
 from fgrad.data.space import Picks
-from fgrad.data.training import Batch, Loss, Training, joint
+from fgrad.data.training import Batch, Loss, Training
 from fgrad.influence.methods import Inverse, Method, Probe
 from fgrad.influence.queries import Reduction, as_one, check_reduction, in_groups, slices
 from fgrad.influence.ranking import TopK, best_of, check_k, merged, of_matrix, stacked
@@ -249,7 +251,7 @@ class Fitted(Shown):
         tensor([[7.]])
         """
         first = self._first.on(data)
-        first.check_ranks_agree()
+        check_ranks_agree(first)
         return Fitted(
             [m._replace(scored=m.scored.beside(first) if n else first) for n, m in enumerate(self._members)]
         )

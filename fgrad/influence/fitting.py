@@ -11,8 +11,11 @@ from torch import Tensor
 
 from fgrad.curvature.kinds import KINDS
 from fgrad.curvature.matrix import check_amount
+from fgrad.data.entry import numerical
 from fgrad.data.group import Group
-from fgrad.data.training import Loss, Training, numerical
+from fgrad.data.identity import check_ranks_agree
+from fgrad.data.objective.finding import check_slope, find_objective
+from fgrad.data.training import Loss, Training
 from fgrad.data.watch import one_call
 from fgrad.influence.damping import choose_damping
 from fgrad.influence.defaults import choose_curvature, choose_method
@@ -73,8 +76,8 @@ def fit(
     with ranks.jointly(), one_call():
         training = Training(loss, params, data, batch_size, in_axes, progress, ranks)
         training.narrow(within)
-        training.check_ranks_agree(method=method, curvature=curvature, damping=given, **options)
-        training.find_objective()
+        check_ranks_agree(training, method=method, curvature=curvature, damping=given, **options)
+        find_objective(training)
         return Fitted([Member(_prepared(training, method, curvature, given, options), training, 1.0)])
 
 
@@ -91,7 +94,7 @@ def _prepared(
     matrix = choose_curvature(training, kind) if curvature == "auto" else KINDS[curvature](training)
     matrix._check_loss()
     if curvature != "empirical_fisher":
-        training.check_slope()
+        check_slope(training)
     draft = 1.0 if damping is None else damping  # sizes depend only on whether it is zero
     method = (kind or choose_method(matrix, draft))(matrix, options)
     method.damping = draft

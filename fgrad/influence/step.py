@@ -198,7 +198,8 @@ class Step:
             # Where one example has all of a divisor, nothing takes over, so its term fades to zero.
             divisors = torch.where((counts != 0).sum(0) > 1, weights @ counts, counts.sum(0))
             factors = total / torch.where(divisors == 0, math.inf, divisors)
-        return self._each(lambda *args: terms.run(loss, args, factors, total)[0], params, batch, keys)
+        losses = self._each(lambda *args: terms.run(loss, args, factors, total)[0], params, batch, keys)
+        return losses / total if terms.is_divided else losses
 
     def _of_batch(self, loss: Loss, keys: Tensor | None, params: Tree, *batch: Any) -> Tensor:
         """Examples that interact run together, and so share the first one's key."""

@@ -11,9 +11,12 @@ from typing import Any
 from fgrad import io, tree
 from fgrad.curvature.kinds import KINDS
 from fgrad.data import fingerprint, identity
+from fgrad.data.entry import numerical
 from fgrad.data.group import Group
+from fgrad.data.identity import check_ranks_agree
+from fgrad.data.objective.finding import find_objective
 from fgrad.data.objective.shares import Objective
-from fgrad.data.training import Loss, Training, numerical
+from fgrad.data.training import Loss, Training
 from fgrad.errors import tolerating
 from fgrad.influence.fitted import Fitted, Member
 from fgrad.influence.methods import METHODS, Inverse, Method
@@ -145,7 +148,7 @@ def load(
             training.narrow(
                 {functools.partial(_is_named, name): mask for name, mask in entry["within"].items()}
             )
-            training.check_ranks_agree()
+            check_ranks_agree(training)
             if not trainings:
                 _check_data(path, stored, training)
             trainings.append(_with_objective(path, entry, training))
@@ -210,11 +213,11 @@ def _with_objective(path: PathLike, entry: Mapping[str, Any], training: Training
         training.start_watching(training.spread().examples)
         trial, is_plain = copy.copy(training), False
         with tolerating():  # format 1 took losses that fit refuses now
-            trial.find_objective()
+            find_objective(trial)
             is_plain = identity.kind(trial) == "plain"
         training = as_in_format_1(training, is_plain)
     else:
-        training.find_objective()
+        find_objective(training)
     if "loss" in entry:
         _refuse(path, identity.change(training, entry["loss"]))
     elif not fingerprint.is_same_loss(entry["gradients"], fingerprint.of_loss(training), training.tolerance):

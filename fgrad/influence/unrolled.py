@@ -24,6 +24,7 @@ from fgrad.influence.ranking import TopK, check_k, of_matrix, stacked
 from fgrad.influence.replay import Checkpoints, IndexedData, schedule
 from fgrad.influence.step import Adjoint, Inputs, State, Step
 from fgrad.optim import GradientTransformation
+from fgrad.per_example.values import keeping_example_axis
 from fgrad.transforms.axes import Axes
 from fgrad.transforms.grad import MarkedCall, check_callable
 from fgrad.transforms.linear import floating_leaves
@@ -130,19 +131,17 @@ class Unrolled:
             as_examples(batch, in_axes),
             bool(autocast_settings()) or any(tensor.itemsize < 4 for tensor in given.marked),
         )
-        self._step = step = Step(loss, optimizer, in_axes, self._structure(loss, params, in_axes))
-        step.check_slope(params, *self._inputs(0))
-        self._forward = _compiled(step.forward) if jit else step.forward
-        self._backward = _compiled(step.backward) if jit else step.backward
-        start = params, step.optimizer.init(params)
+        loss = keeping_example_axis(loss, MarkedCall((params,), {}), as_examples(batch, in_axes), *key)
+        start = params, optimizer.init(params)
         self._state_bytes = sum(tensor.nbytes for tensor in tensor_leaves(start))
-        self._checkpoints: Checkpoints[State] = Checkpoints(len(batches), self._state_bytes)
-
-        self._losses: list[float] = []
-        self._final = self._train(start)
+        structure = self._structure(loss, params, in_axes, None)
+        self._train(Step(loss, optimizer, in_axes, structure), start, jit)
+        # At the start, terms of the loss may all be zero, as they are with zero weights.
+        if (later := self._structure(loss, self._final[0], in_axes, structure)) is not structure:
+            self._train(Step(loss, optimizer, in_axes, later), start, jit)
         self.params: Tree = map_tensor_leaves(torch.clone, self._final[0])
         self.losses = torch.tensor(self._losses)
-        activations = step.activation_bytes(params, *self._inputs(0))
+        activations = self._step.activation_bytes(params, *self._inputs(0))
         self._chunk_size = max(
             1, min(CHUNK_BYTES // self._state_bytes, ACTIVATION_BYTES // (activations + 1))
         )
@@ -192,12 +191,12 @@ class Unrolled:
             f"{parameters} in {counted(len(tensors), 'tensor')})"
         )
 
-    def _structure(self, loss: Loss, params: Tree, in_axes: Axes) -> Structure:
+    def _structure(self, loss: Loss, params: Tree, in_axes: Axes, known: Structure | None) -> Structure:
         key = [] if self._dropout_key is None else [self._moved(self._dropout_key)]
         steps = (step for step, indices in enumerate(self.batches) if len(indices) > 1)
         batches = (as_examples(self._inputs(step)[0], in_axes) for step in steps)
         if (first := next(batches, None)) is None:
-            return Mean()
+            return known or Mean()
         is_low_precision = bool(autocast_settings()) or any(t.itemsize < 4 for t in tensor_leaves(params))
         return find_structure(
             lambda *args: loss(*args, *key),
@@ -205,9 +204,16 @@ class Unrolled:
             itertools.chain([first], batches),
             self._data.tensors_at_hand or first.tensors,
             is_low_precision,
+            known,
         )
 
-    def _train(self, start: State) -> State:
+    def _train(self, step: Step, start: State, jit: bool) -> None:
+        step.check_slope(start[0], *self._inputs(0))
+        self._step = step
+        self._forward = _compiled(step.forward) if jit else step.forward
+        self._backward = _compiled(step.backward) if jit else step.backward
+        self._checkpoints: Checkpoints[State] = Checkpoints(len(self.batches), self._state_bytes)
+        self._losses: list[float] = []
         visits = 0
 
         def advance(step: int, state: State) -> State:
@@ -220,7 +226,7 @@ class Unrolled:
             return state
 
         with Progress("training", self._visits, self._progress) as progress:
-            return self._checkpoints.run(start, advance)
+            self._final = self._checkpoints.run(start, advance)
 
     def _replay(self, step: int, state: State) -> State:
         state, _ = self._forward(state, *self._inputs(step))

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import weakref
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -14,6 +16,7 @@ from fgrad.errors import tolerating
 from fgrad.per_example.engine import Block, Problem
 from fgrad.per_example.leaf import add_up
 from fgrad.per_example.terms import wide
+from fgrad.transforms.axes import Indices
 
 # Losses that have told examples apart on a device. They are not looked at again, since each look is a wait.
 _varying: weakref.WeakSet[Any] = weakref.WeakSet()
@@ -35,7 +38,7 @@ def only_compares_examples(problem: Problem, first: Block) -> bool:
     with _torch.untraced() if _torch.is_tracing() else contextlib.nullcontext():
         if not _torch.is_readable(first.loss):
             return False
-        if not _are_alike(first.loss):
+        if not are_alike(first.loss):
             if not first.loss.is_cpu:
                 with contextlib.suppress(TypeError):  # no weak references
                     _varying.add(problem.loss)
@@ -43,11 +46,20 @@ def only_compares_examples(problem: Problem, first: Block) -> bool:
         is_constant = False
         with tolerating(), torch.no_grad():  # the loss may take single examples only
             block = first if len(first.loss) > 1 else problem.block(range(2))
-            is_constant = _are_alike(block.loss) and _misses_the_batch_gradient(problem, block)
+            is_constant = are_alike(block.loss) and _misses_the_batch_gradient(problem, block)
     return is_constant
 
 
-def _are_alike(losses: Tensor) -> bool:
+def is_total(loss_gradient: Callable[[Indices], Sequence[Tensor | None]], size: int) -> bool:
+    """Whether a loss adds up over its examples, and takes no mean: then the batch twice over doubles it."""
+    once, twice = (
+        math.hypot(*(float(g.norm()) for g in loss_gradient([*range(size)] * repeats) if g is not None))
+        for repeats in (1, 2)
+    )
+    return twice > 1.5 * once
+
+
+def are_alike(losses: Tensor) -> bool:
     """NaN, as from a mean over no pairs, tells nothing apart."""
     with _torch.functions_unwatched(), _torch.Suspension(1):
         first, *others = _torch.raw(losses).tolist()

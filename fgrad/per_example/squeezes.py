@@ -65,21 +65,6 @@ class Squeezes:
         return bool(self.shapes)
 
 
-def keeping_example_axis(
-    loss: Callable[..., T], on_one: Callable[[], object], on_a_pair: Callable[[], object]
-) -> Callable[..., T]:
-    """The loss, for callers that run it on batches of any size."""
-    squeezes = Squeezes()
-    with tolerating():  # the error comes up again in the first pass
-        squeezes.run(loss, on_one, on_a_pair)
-
-    def kept(*args: Any) -> T:
-        with squeezes.applied():
-            return loss(*args)
-
-    return kept if squeezes.shapes else loss
-
-
 class _Current(threading.local):
     squeezes: Squeezes | None = None
 

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
+from typing import Any
 
+import torch
 from torch import Tensor
 
 from fgrad import _torch
 from fgrad.calls.watcher import Copy, Outcome, Plan, guarded
+from fgrad.errors import tolerating
 from fgrad.per_example.examples import Examples
 from fgrad.per_example.squeezes import Squeezes
 from fgrad.transforms.axes import Indices, join_trees
@@ -43,10 +47,7 @@ def per_example_values(
         return result if isinstance(result, Outcome) else map_tensor_leaves(level.unwrap, result)
 
     def ordinary(indices: Indices) -> Tree:
-        def run(given: list[Tensor]) -> Tree:
-            return function(params.like_marked(given[:count]), *examples.batch(given[count:], indices))
-
-        return guarded(run, [*leaves, *examples.subset(indices)], set(), refuse_draws=True)
+        return batch_value(function, params, leaves, examples, indices)
 
     def in_loop(indices: Indices) -> Tree:
         results = [map_tensor_leaves(lambda tensor: tensor[None], ordinary([index])) for index in indices]
@@ -58,3 +59,35 @@ def per_example_values(
         lambda: ordinary([0, 0]),
     )
     return join_trees(done.results, done.groups, _RESULT)
+
+
+def batch_value(
+    function: Callable[..., Tree],
+    params: MarkedCall,
+    leaves: Sequence[Tensor],
+    examples: Examples,
+    rows: Indices,
+) -> Tree:
+    """Of these examples as one ordinary batch."""
+    count = len(leaves)
+
+    def run(given: list[Tensor]) -> Tree:
+        return function(params.like_marked(given[:count]), *examples.batch(given[count:], rows))
+
+    return guarded(run, [*leaves, *examples.subset(rows)], set(), refuse_draws=True)
+
+
+def keeping_example_axis(
+    loss: Callable[..., Tensor], params: MarkedCall, examples: Examples, *more: Any
+) -> Callable[..., Tensor]:
+    """The loss, for callers that run it on batches of any size. It takes `more` after the batch."""
+    squeezes = Squeezes()
+    value = functools.partial(batch_value, lambda *args: loss(*args, *more), params, params.marked, examples)
+    with tolerating(), torch.enable_grad():  # an error comes up again in the first pass
+        squeezes.run(loss, lambda: value([0]), lambda: value([0, 0]))
+
+    def kept(*args: Any) -> Tensor:
+        with squeezes.applied():
+            return loss(*args)
+
+    return kept if squeezes.shapes else loss

@@ -73,6 +73,15 @@ UNCOUPLED = {
     ),
     "tokens and a mean": lambda w, x, y, s: tokens(w, x, y) + first(w, x, y, reduction="sum") / len(x),
     "sum and penalty": lambda w, x, y, s: first(w, x, y, reduction="sum") + 50 * decay(w),
+    "sum of squares as a norm": lambda w, x, y, s: (x[:, 0] @ w - x[:, 1]).norm() ** 2 + 50 * decay(w),
+    "counted selection": by_hand(lambda losses, mask: losses[mask].sum() / max(len(losses[mask]), 1)),
+    "divided penalty": lambda w, x, y, s: F.mse_loss(x[:, 0] @ w, x[:, 1]) + 50 * decay(w) / len(x),
+    "divided penalty and tokens": lambda w, x, y, s: tokens(w, x, y) + 50 * decay(w) / len(x),
+    "squeezed": lambda w, x, y, s: (
+        F.binary_cross_entropy_with_logits((x[:, 0] @ w[:, :1]).squeeze(), s / 2, s, reduction="sum")
+        / s.sum()
+        + decay(w)
+    ),
     "sum and tokens": lambda w, x, y, s: first(w, x, y, reduction="sum") + 20 * tokens(w, x, y) + decay(w),
 }
 COUPLED = {
@@ -135,8 +144,10 @@ def error(found, expected):
 @pytest.mark.parametrize("name", LOSSES)
 def test_scores_follow_the_definition_and_retraining(name):
     loss, w, data, queries, asked, shares = solved(name)
-    found = fit(loss, w, data, curvature="hessian", damping=1e-9).scores(queries, measure)
+    fitted = fit(loss, w, data, curvature="hessian", damping=1e-9)
+    found = fitted.scores(queries, measure)
     expected = asked @ torch.linalg.pinv(hessian(loss, w, data), 1e-10) @ shares.T
+    assert ("interact" in repr(fitted)) == (name in COUPLED)
     # A weighted mean counts the removal to first order in its divisor.
     assert error(found, expected) < (1e-6 if name in COUPLED or name == "sum and penalty" else 0.07)
 
@@ -147,7 +158,7 @@ def test_scores_follow_the_definition_and_retraining(name):
     assert error(found[:, :12], real) < (0.5 if name in COUPLED else 0.35)
 
 
-@pytest.mark.parametrize("name", [name for name in UNCOUPLED if not name.startswith("sum")])
+@pytest.mark.parametrize("name", [name for name in UNCOUPLED if not name.startswith(("sum", "divided"))])
 def test_a_share_is_the_slope_by_how_often_the_example_stands(name):
     """200 copies of the data are the same objective, and one example more is a small change."""
     loss, w, data, queries, asked, _ = solved(name)
@@ -343,7 +354,19 @@ def train(loss, w, data, batches, rate):
     return w
 
 
-@pytest.mark.parametrize("name", [*KINDS, "selection", "divisor in Python", "Cox", "sum"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        *KINDS,
+        "selection",
+        "divisor in Python",
+        "Cox",
+        "sum",
+        "divided penalty",
+        "divided penalty and tokens",
+        "squeezed",
+    ],
+)
 def test_unrolling_trains_on_the_loss_as_written_and_predicts_retraining(name):
     _, _, data, queries, *_ = solved("token mean")
     torch.manual_seed(0)
@@ -359,6 +382,28 @@ def test_unrolling_trains_on_the_loss_as_written_and_predicts_retraining(name):
 
     real = torch.stack([measured(i) - measured(None) for i in range(12)], 1)
     assert error(run.scores(queries, measure)[:, :12], real) < (0.2 if name in COUPLED else 0.12)
+
+
+@pytest.mark.parametrize(
+    "term",
+    [lambda w, x: w.norm() ** 2 / len(x), lambda w, x: (x[:, 0] @ w).var(0, correction=0).sum()],
+    ids=["divided penalty", "variance of the batch"],
+)
+def test_unrolling_sees_a_term_that_is_zero_at_the_start(term):
+    def loss(w, x, y, s):
+        return first(w, x, y) + term(w, x)
+
+    data, start, batches = make_data(12), torch.zeros(3, 3), [range(6), range(6, 12)] * 2
+    run = unrolled(loss, start, data, fgrad.optim.sgd(0.2), batches=batches)
+    assert_close(run.params, train(loss, start, data, batches, 0.2))
+
+
+def test_retraining_measures_a_query_by_what_it_adds_to_the_others():
+    loss, w, data, queries, *_ = solved("in-batch negatives")
+    trainer = evaluate.Trainer(loss, w / 2, data, optimizer=fgrad.optim.sgd(0.1), epochs=2)
+    w = trainer.train()
+    expected = torch.stack([3 * loss(w, *queries) - 2 * loss(w, *without(queries, q)) for q in range(3)])
+    assert_close(trainer.retrain(torch.ones(1, N, dtype=torch.bool), queries)[0, 0], expected)
 
 
 def frozen(w, after):

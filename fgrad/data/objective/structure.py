@@ -12,12 +12,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fgrad.calls.watcher import Wrapper, guarded
+from fgrad.calls.watcher import Wrapper
 from fgrad.data.objective.removal import Removal
 from fgrad.data.objective.terms import Loss, Terms, find_terms
 from fgrad.errors import tolerating
 from fgrad.per_example.examples import Examples
-from fgrad.per_example.values import per_example_values
+from fgrad.per_example.values import batch_value, per_example_values
 from fgrad.transforms.axes import Indices
 from fgrad.transforms.generators import Generators, nearby
 from fgrad.transforms.grad import MarkedCall
@@ -100,7 +100,7 @@ def find_structure(
         return Weighted(terms, is_one and first.are_alike(torch.cat([r for r in rests if r is not None])))
 
     def divided(terms: Terms) -> Weighted | None:
-        structure = None if terms.count or terms.sums else weighted(terms.as_sums())
+        structure = None if terms.sums else weighted(terms.as_divided())
         return structure if structure and structure.is_simple else None
 
     def found(sample: _Sample, rows: Indices, counts_every_mean: bool) -> Terms:
@@ -117,11 +117,17 @@ def find_structure(
     plain = next((kind for kind in (Mean(), Sum()) if all(sample.is_plain(kind) for sample in samples)), None)
     if not first.whole.isfinite():
         return Weighted(terms, terms.count == 1 and not terms.sums) if terms.count else Mean()
-    if (terms.has_divided_penalty or not plain) and (structure := divided(terms)):
+    if terms.has_divided_penalty and (structure := divided(terms)):
         return structure
     if plain and not (terms.count or (terms.sums and terms.has_penalty)):
         return Sum() if terms.sums and all(sample.is_plain(Sum()) for sample in samples) else plain
-    return weighted(terms) or plain or weighted(found(largest, largest.rows, True)) or first.coupling()
+    return (
+        weighted(terms)
+        or plain
+        or divided(terms)
+        or weighted(found(largest, largest.rows, True))
+        or first.coupling()
+    )
 
 
 class _Sample:
@@ -215,17 +221,8 @@ class _Sample:
         return Wrapper(without_draws=True).around(lambda: split_loss(self._loss(*args), False)[0])
 
     def _of_batch(self, rows: Indices) -> Tensor:
-        count = len(self._params.marked)
-
-        def run(tensors: list[Tensor]) -> Tensor:
-            return self._value(
-                self._params.like_marked(tensors[:count]), *self.examples.batch(tensors[count:], rows)
-            )
-
         with torch.enable_grad():  # the loss may differentiate by itself
-            value = guarded(
-                run, [*self._params.marked, *self.examples.subset(rows)], set(), refuse_draws=True
-            )
+            value: Tensor = batch_value(self._value, self._params, self._params.marked, self.examples, rows)
         return value.detach().cpu().double()
 
     def _of_each(self, function: Callable[..., Any]) -> Any:

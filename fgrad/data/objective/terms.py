@@ -6,6 +6,7 @@ it divides by everyone's. So the terms are found, and each is given the factor t
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -48,9 +49,14 @@ class Terms:
         """J"""
         return len(self.means) + len(self.divisors)
 
-    def as_sums(self) -> Terms:
+    @property
+    def grows(self) -> bool:
+        """Whether some terms grow with the number of examples, beside the rest."""
+        return bool(self.sums) or self.is_divided
+
+    def as_divided(self) -> Terms:
         """A mean plus a divided penalty is a sum plus that penalty, all divided by the number of examples."""
-        return Terms(sums=self.plain_means, has_penalty=True, is_divided=True)
+        return dataclasses.replace(self, sums=self.plain_means, plain_means=set(), is_divided=True)
 
     def run(
         self,
@@ -63,6 +69,7 @@ class Terms:
     ) -> tuple[Tensor, Tensor]:
         """The loss with `factors[j]` in place of dividing by divisor j, and the divisors, `(J,)`."""
         counts: list[Any] = [0] * self.count
+        factors = factors * of_sums if self.is_divided else factors
 
         def handle(site: Site, reduction: Reduction) -> Tensor:
             if site in self.sums:

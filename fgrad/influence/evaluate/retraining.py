@@ -20,13 +20,13 @@ from fgrad.data.forms import float_type
 from fgrad.data.progress import Progress
 from fgrad.data.training import Loss
 from fgrad.influence.evaluate.arguments import as_booleans, as_tensor, key_or_default
+from fgrad.influence.evaluate.measuring import measure_models, only_tensors
 from fgrad.per_example.examples import Examples
-from fgrad.per_example.values import per_example_values
 from fgrad.transforms.axes import check_count, chunks, require_counts
-from fgrad.transforms.grad import MarkedCall, check_callable, grad
+from fgrad.transforms.grad import check_callable, grad
 from fgrad.transforms.vmap import vmap
 from fgrad.tree.core import Tree, describe
-from fgrad.tree.display import counted, place
+from fgrad.tree.display import counted
 
 # Models train together until their parameters and batches take this much. More fall out of the CPU's cache.
 CHUNK_BYTES = 2**22
@@ -121,7 +121,7 @@ class Trainer:
         self._positions = sampling.placed(torch.arange(sampling.size, device=self._device))
         self._is_drawn = sampling.placed(torch.ones(sampling.size, dtype=torch.bool))
         self._data = (
-            None if isinstance(self._examples, Collated) else _only_tensors(self._examples.whole(), "data")
+            None if isinstance(self._examples, Collated) else only_tensors(self._examples.whole(), "data")
         )
 
     def train(self, subset: Any = None, *, key: Tensor | None = None) -> Tree:
@@ -170,7 +170,7 @@ class Trainer:
         batches = Data(queries, "queries", 0, self._batch_size or self._size, self._dtype)
         key = key_or_default(key)
         # A fault in the measure should show now, not after the first training.
-        self._measure(measure, self._initial(key[None]), batches)
+        measure_models(measure, self._initial(key[None]), batches, self._device)
         results: dict[tuple[int, int], Tensor] = {}
         done = 0
         with Progress("retraining", int(kept.sum()) * seeds * self._epochs, self._progress) as progress:
@@ -179,8 +179,8 @@ class Trainer:
                 if not paired:
                     keys = [random.fold_in(each, row) for each, (row, _) in zip(keys, models, strict=True)]
                 rows = kept[[row for row, _ in models]]
-                measured = self._measure(
-                    measure, self._train(rows, torch.stack(keys), progress, done), batches
+                measured = measure_models(
+                    measure, self._train(rows, torch.stack(keys), progress, done), batches, self._device
                 )
                 _check_measured(measured, models)
                 results.update(zip(models, measured, strict=True))
@@ -283,37 +283,6 @@ class Trainer:
                 progress.reach(done)
         return params
 
-    def _measure(self, measure: Loss, params: Tree, queries: Data) -> Tensor:
-        """`(C, Q)`. As for per-example gradients, a query is a batch of one."""
-
-        def one(params: Tree, query: tuple[Any, ...]) -> Tensor:
-            value = measure(params, *query)
-            if not isinstance(value, Tensor) or value.numel() != 1:
-                found = f"shape {tuple(value.shape)}" if isinstance(value, Tensor) else describe(value)
-                raise ValueError(
-                    f"The measure must give one number for a query, but gave {found}. Reduce it."
-                )
-            return value.reshape(())
-
-        def of_row(params: Tree, row: tuple[Any, ...]) -> Tensor:
-            return one(params, tree.map(lambda x: x[None] if isinstance(x, Tensor) else x, row))
-
-        def of_batch(examples: Examples) -> Tensor:
-            if isinstance(examples, Collated):
-                return torch.stack(
-                    [of_model(MarkedCall((model,), {}), examples) for model in tree.unstack(params)]
-                )
-            each = vmap(vmap(of_row, in_axes=(None, 0)), in_axes=(0, None))
-            values: Tensor = each(params, _only_tensors(examples.whole(), "queries"))
-            return values
-
-        def of_model(call: MarkedCall, examples: Examples) -> Any:
-            return per_example_values(lambda params, *query: one(params, query), call, call.marked, examples)
-
-        with torch.no_grad():
-            found = torch.cat([of_batch(batch.to(self._device)) for _, batch in queries], 1)
-        return found if queries.is_drawn is None else found * queries.is_drawn.to(found.device)
-
 
 def _check_measured(measured: Tensor, models: list[tuple[int, int]]) -> None:
     if not measured.isfinite().all():
@@ -343,17 +312,3 @@ def _in_memory(data: Data) -> Examples:
             "data yields ready-made batches, which cannot be shuffled. Pass its examples instead."
         )
     return whole
-
-
-def _only_tensors(batch: tuple[Any, ...], role: str) -> tuple[Any, ...]:
-    """Lists of strings or numbers have an entry for each example, but cannot be indexed by a tensor."""
-
-    def is_column(node: Any) -> bool:
-        return isinstance(node, (list, tuple)) and node is not batch and bool(node) and not _tensors_in(node)
-
-    for path, leaf in tree.leaves_with_path(batch, is_column):
-        if is_column(leaf):
-            raise TypeError(
-                f"{role} has {describe(leaf)} at {place(path)}. Make it a tensor, or leave it out."
-            )
-    return batch

@@ -14,8 +14,9 @@ import torch
 from torch import Tensor
 
 from fgrad.data import fingerprint
+from fgrad.data.entry import joint, numerical
 from fgrad.data.group import Group
-from fgrad.data.training import Loss, joint, numerical
+from fgrad.data.training import Loss
 from fgrad.errors import warn
 from fgrad.influence import storing
 from fgrad.influence.fitted import Fitted, Member
