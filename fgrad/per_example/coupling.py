@@ -18,6 +18,7 @@ from fgrad.per_example.leaf import add_up
 from fgrad.per_example.terms import wide
 from fgrad.transforms.axes import Indices
 
+_FEW = 6  # examples from the start of a batch in chunks, and about as many from all over it
 # Losses that have told examples apart on a device. They are not looked at again, since each look is a wait.
 _varying: weakref.WeakSet[Any] = weakref.WeakSet()
 
@@ -45,7 +46,11 @@ def only_compares_examples(problem: Problem, first: Block) -> bool:
             return False
         is_constant = False
         with tolerating(), torch.no_grad():  # the loss may take single examples only
-            block = first if len(first.loss) > 1 else problem.block(range(2))
+            block, size = first, problem.examples.size
+            if len(first.loss) < size:  # neighbours may be too much alike to be compared
+                rows = sorted({*range(min(_FEW, size)), *range(size - 1, 0, -max(size // _FEW, 1))})
+                problem = Problem(problem.loss, problem.has_aux, problem.params, problem.examples.part(rows))
+                block = problem.block(range(len(rows)))
             is_constant = are_alike(block.loss) and _misses_the_batch_gradient(problem, block)
     return is_constant
 

@@ -110,14 +110,18 @@ class Problem:
 
     def ordinary(self, indices: Indices) -> tuple[Tensor, Tree, list[Tensor | None]]:
         """The loss, aux and gradients of an ordinary batch, by plain autograd."""
-        count = len(self.outlines)
         with self._squeezes.applied():
-            return differentiate(
-                lambda tensors: self.evaluate(tensors[:count], self.examples.batch(tensors[count:], indices)),
-                self.params.marked,
-                self.examples.subset(indices),
-                refuse_draws=True,
-            )
+            return self.gradient(indices)
+
+    def gradient(self, indices: Indices) -> tuple[Tensor, Tree, list[Tensor | None]]:
+        """The same, with `squeeze` left to the caller."""
+        count = len(self.outlines)
+        return differentiate(
+            lambda tensors: self.evaluate(tensors[:count], self.examples.batch(tensors[count:], indices)),
+            self.params.marked,
+            self.examples.subset(indices),
+            refuse_draws=True,
+        )
 
     def _empty(self) -> Block:
         aux = None

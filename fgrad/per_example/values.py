@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from fgrad import _torch
 from fgrad.calls.watcher import Copy, Outcome, Plan, guarded
 from fgrad.errors import tolerating
+from fgrad.per_example.engine import Problem
 from fgrad.per_example.examples import Examples
 from fgrad.per_example.squeezes import Squeezes
 from fgrad.transforms.axes import Indices, join_trees
@@ -81,13 +80,14 @@ def keeping_example_axis(
     loss: Callable[..., Tensor], params: MarkedCall, examples: Examples, *more: Any
 ) -> Callable[..., Tensor]:
     """The loss, for callers that run it on batches of any size. It takes `more` after the batch."""
-    squeezes = Squeezes()
-    value = functools.partial(batch_value, lambda *args: loss(*args, *more), params, params.marked, examples)
-    with tolerating(), torch.enable_grad():  # an error comes up again in the first pass
-        squeezes.run(loss, lambda: value([0]), lambda: value([0, 0]))
+    squeezes, is_needed = Squeezes(), False
+    problem = Problem(lambda *args: loss(*args, *more), False, params, examples)
+    with tolerating():  # an error comes up again in the first pass
+        squeezes.run(loss, lambda: problem.gradient([0]), lambda: problem.gradient([0, 0]))
+        is_needed = bool(squeezes.shapes)
 
     def kept(*args: Any) -> Tensor:
         with squeezes.applied():
             return loss(*args)
 
-    return kept if squeezes.shapes else loss
+    return kept if is_needed else loss

@@ -142,9 +142,10 @@ class Batch:
     def _refuse_hidden_examples(self) -> None:
         """An object that is no tree goes whole to every example, which is wrong if it holds them all."""
         for slot, (leaf, axis) in enumerate(zip(self._leaves, self._leaf_axes, strict=True)):
-            if axis is None or isinstance(leaf, (Tensor, np.ndarray, str, bytes, *_CODE)):
+            holder = leaf.__self__ if isinstance(leaf, types.MethodType) else leaf
+            if axis is None or isinstance(holder, (Tensor, np.ndarray, str, bytes, *_CODE)):
                 continue
-            if any(_length(part, axis) == self.size for part in (leaf, *held_arrays(leaf))):
+            if any(_length(part, axis) == self.size for part in (holder, *held_arrays(holder))):
                 raise TypeError(
                     f"{self._name(slot)} is {describe(leaf)}, which seems to hold all {self.size} examples "
                     "but cannot be split. Pass tensors or NumPy arrays, in dicts, tuples, dataclasses or a "

@@ -177,6 +177,14 @@ def test_the_curvature_is_the_objectives(name):
         assert_close(fgrad.curvature.ggn(loss, w, data).dense(), expected)
 
 
+def test_a_squeeze_that_fails_only_on_the_way_back():
+    def loss(w, x, y):
+        return F.cross_entropy((x @ w)[:, :, None].squeeze(), y)
+
+    w, data = torch.randn(3, 3), (torch.randn(5, 3), torch.arange(5) % 3)
+    assert_close(fgrad.curvature.hessian(loss, w, data).dense(), hessian(loss, w, data))
+
+
 KINDS = ["class weights", "masked mean", "two divisors", "sum and penalty", "in-batch negatives"]
 # With their options, and how far they may be from the exact solution. The last two only rank alike.
 METHODS = {

@@ -120,6 +120,8 @@ def test_a_callable_that_holds_the_batch_is_refused():
     for run in fgrad.per_example_grad(loss), lambda *args: fgrad.check(loss, *args):
         with pytest.raises(TypeError, match="seems to hold all 5 examples"):
             run(w, Holder(x), y)
+        with pytest.raises(TypeError, match="seems to hold all 5 examples"):
+            run(w, Holder(x).__call__, y)
     assert fgrad.per_example_grad(loss, in_axes=(None, 0))(w, Holder(x), y).norm().shape == (5,)
 
 
@@ -188,3 +190,11 @@ def test_the_output_is_found_where_python_picks_the_examples(form):
     data = ([str(row) for row in range(6)],) if form == "names" else torch.arange(6)
     expected = torch.func.hessian(loss)(w, torch.arange(6)).reshape(6, 6)
     assert_close(fgrad.curvature.ggn(loss, w, data).dense(), expected)
+
+
+def test_a_ranking_loss_is_refused_though_the_first_chunk_has_nothing_to_rank():
+    def loss(w, x, y):
+        return (F.softplus((x @ w)[:, None] - x @ w) * (y[:, None] < y)).mean()
+
+    with pytest.raises(ValueError, match="in-batch negatives"):
+        fgrad.per_example_grad(loss, chunk_size=8)(torch.randn(4), torch.randn(32, 4), torch.arange(32) // 8)

@@ -36,8 +36,7 @@ def find_objective(training: Training) -> None:
     structure = find_structure(training.loss, params, batches, at_hand, training.is_low_precision)
     if len(set(training.group.gather(type(structure).__name__))) > 1:
         raise ValueError("The ranks disagree on how the loss combines examples. Give all the same loss.")
-    if isinstance(structure, Weighted | Coupled):
-        training.loss = keeping_example_axis(training.loss, params, few)
+    training.loss = keeping_example_axis(training.loss, params, few)
     if isinstance(structure, Weighted):
         training.objective = WeightedObjective(training, structure)
     elif isinstance(structure, Coupled):
