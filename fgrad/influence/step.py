@@ -189,16 +189,19 @@ class Step:
         if weights is None:
             weights = floating_leaves(params)[0].new_ones(self.examples(batch).size, dtype=torch.float32)
         total = weights.sum() if len(weights) > 1 else weights.sum().detach()
-        factors = weights.new_ones(terms.count)
+        factors, empty = weights.new_ones(terms.count), None
         if terms.count:
             held, data = map_tensor_leaves(torch.detach, (params, batch))
             counts = self._each(
-                lambda *args: terms.run(self.loss, args, factors)[1], held, data, keys
+                lambda *args: terms.run(self.loss, args, factors).divisors, held, data, keys
             ).detach()
             # Where one example has all of a divisor, nothing takes over, so its term fades to zero.
             divisors = torch.where((counts != 0).sum(0) > 1, weights @ counts, counts.sum(0))
-            factors = total / torch.where(divisors == 0, math.inf, divisors)
-        losses = self._each(lambda *args: terms.run(loss, args, factors, total)[0], params, batch, keys)
+            empty = divisors == 0
+            factors = total / torch.where(empty, math.inf, divisors)
+        losses = self._each(
+            lambda *args: terms.run(loss, args, factors, total, empty=empty).loss, params, batch, keys
+        )
         return losses / total if terms.is_divided else losses
 
     def _of_batch(self, loss: Loss, keys: Tensor | None, params: Tree, *batch: Any) -> Tensor:

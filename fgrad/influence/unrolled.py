@@ -13,7 +13,8 @@ from fgrad import _torch, random, transforms, tree
 from fgrad.data.collated import Collated
 from fgrad.data.forms import float_type
 from fgrad.data.group import Group
-from fgrad.data.objective.structure import Coupled, Mean, Structure, find_structure
+from fgrad.data.objective.search import find_structure
+from fgrad.data.objective.structure import Coupled, Mean, Structure
 from fgrad.data.progress import Progress
 from fgrad.data.reading import as_examples
 from fgrad.data.training import Loss, Training

@@ -75,6 +75,12 @@ UNCOUPLED = {
     "sum and penalty": lambda w, x, y, s: first(w, x, y, reduction="sum") + 50 * decay(w),
     "sum of squares as a norm": lambda w, x, y, s: (x[:, 0] @ w - x[:, 1]).norm() ** 2 + 50 * decay(w),
     "counted selection": by_hand(lambda losses, mask: losses[mask].sum() / max(len(losses[mask]), 1)),
+    "counted by its padding": by_hand(
+        lambda losses, mask: (losses * mask).sum() / (mask.numel() - (~mask).sum())
+    ),
+    "counted by its positives": lambda w, x, y, s: (
+        first(w, x, y, reduction="sum") / (y[:, 0] > 0).sum().clamp(min=1) + decay(w)
+    ),
     "divided penalty": lambda w, x, y, s: F.mse_loss(x[:, 0] @ w, x[:, 1]) + 50 * decay(w) / len(x),
     "divided penalty and tokens": lambda w, x, y, s: tokens(w, x, y) + 50 * decay(w) / len(x),
     "squeezed": lambda w, x, y, s: (
@@ -244,6 +250,45 @@ def test_the_batch_size_changes_nothing_if_examples_do_not_interact(name):
     expected = fit(loss, w, data, damping=0.1).scores(queries, measure)
     given, size = (data, 1) if name in KINDS else (DataLoader(TensorDataset(*data), 5), None)
     assert_close(fit(loss, w, given, damping=0.1, batch_size=size).scores(queries, measure), expected)
+
+
+RARE = {
+    "clamped": lambda losses, mask: (losses * mask).sum() / mask.sum().clamp(min=1),
+    "behind an if": lambda losses, mask: losses[mask].mean() if mask.any() else 0,
+}
+
+
+@pytest.mark.parametrize("name", RARE)
+def test_a_term_that_few_batches_have(name):
+    def loss(w, x, y, mask):
+        return first(w, x, y) + RARE[name]((x[:, 1] @ w).square().sum(1), mask)
+
+    (x, y, _), w, mask = make_data(N), torch.randn(3, 3), torch.zeros(N, dtype=torch.bool)
+    mask[[41, 42, 43]] = True
+    data = x, y.clamp(min=0), mask
+    found = fgrad.curvature.hessian(loss, w, DataLoader(TensorDataset(*data), 4)).dense()
+    assert_close(found, hessian(loss, w, data))
+
+
+def test_a_batch_without_positives_is_unrolled_as_written():
+    loss, (x, y, s) = LOSSES["counted by its positives"], make_data(8)
+    y[:4, 0], y[4:, 0] = 0, 1
+    start, batches = torch.randn(3, 3), [range(4), range(2, 8)]
+    run = unrolled(loss, start, (x, y, s), fgrad.optim.sgd(0.01), batches=batches)
+    kept = [[i for i in batch if i] for batch in batches]
+    real = measure(train(loss, start, (x, y, s), kept, 0.01), x, y, s) - measure(run.params, x, y, s)
+    assert abs(run.scores((x, y, s), measure, reduction="mean")[0, 0] / real - 1) < 0.05
+
+
+def test_weights_are_found_though_all_losses_are_alike():
+    def loss(w, x, y, s):  # no division that could be seen
+        losses, mask = masked(w, x, y)
+        return (losses * mask).sum() * (mask.numel() - (~mask).sum()).double().pow(-1)
+
+    (x, y, s), start = make_data(8), torch.zeros(3, 3)
+    y[:, 1] = 0
+    run = unrolled(loss, start, (x, y, s), fgrad.optim.sgd(1e-7), batches=[range(8)])
+    assert_close(1e7 * run.params, 1e7 * train(loss, start, (x, y, s), [range(8)], 1e-7))
 
 
 def test_a_weighted_mean_with_equal_weights_is_the_plain_mean():

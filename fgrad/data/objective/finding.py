@@ -12,8 +12,9 @@ from fgrad.data.entry import numerical
 from fgrad.data.objective import slope
 from fgrad.data.objective.coupled import CoupledObjective
 from fgrad.data.objective.gates import Gates
+from fgrad.data.objective.search import find_structure
 from fgrad.data.objective.shares import Objective
-from fgrad.data.objective.structure import Coupled, Weighted, find_structure
+from fgrad.data.objective.structure import Coupled, Weighted
 from fgrad.data.objective.weighted import WeightedObjective
 from fgrad.data.training import Training
 from fgrad.per_example.values import keeping_example_axis, per_example_values

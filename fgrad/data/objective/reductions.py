@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fgrad.calls.operands import Args, Func, Kwargs, operands, spellings
+from fgrad.calls.operands import Args, Func, Kwargs, ModelCall, operands, spellings
 from fgrad.calls.watcher import Wrapper
 from fgrad.errors import relays, users_place
 
@@ -33,6 +33,9 @@ _LOSSES = frozenset(
 # To the place of the labels.
 _BY_CLASS = {F.cross_entropy: 1, F.nll_loss: 1, getattr(F, "linear_cross_entropy", F.nll_loss): -1}
 _WATCHED = _MEANS | _SUMS | _PRODUCTS | _NORMS | _LOSSES | {torch.einsum}
+_DIVISIONS = frozenset(spellings("div", "divide", "true_divide", "__truediv__"))
+_WATCHED_WITH_DIVISIONS = _WATCHED | _DIVISIONS
+_BRANCHES = frozenset([Tensor.__bool__, Tensor.__int__, Tensor.item])
 _SELECTS = frozenset(spellings("masked_select", "nonzero", "argwhere"))
 
 
@@ -53,6 +56,11 @@ class Reduction(NamedTuple):
     @property
     def is_mean(self) -> bool:
         return self.func in _MEANS or self.kwargs.get("reduction") in ("mean", "batchmean")
+
+    @property
+    def divisor(self) -> Tensor | float | None:
+        """If this is a division."""
+        return self.args[1] if self.func in _DIVISIONS else None
 
     @property
     def power(self) -> float:
@@ -104,9 +112,11 @@ class Reduction(NamedTuple):
 class Reductions(Wrapper):
     """Calls `handler(site, reduction)` for each, and gives the loss its result."""
 
-    def __init__(self, handler: Callable[[Site, Reduction], Tensor], *, without_draws: bool = False) -> None:
+    def __init__(
+        self, handler: Callable[[Site, Reduction], Tensor], *, without_draws: bool, with_divisions: bool
+    ) -> None:
         super().__init__(without_draws)
-        self._handler = handler
+        self._handler, self._watched = handler, _WATCHED_WITH_DIVISIONS if with_divisions else _WATCHED
         self._visits: collections.Counter[Hashable] = collections.Counter()
 
     def fork(self) -> Self:
@@ -116,7 +126,7 @@ class Reductions(Wrapper):
 
     @relays
     def handle(self, func: Func, args: Args, kwargs: Kwargs) -> Any:
-        if func not in _WATCHED or not _reduces(func, args, kwargs):
+        if func not in self._watched or not _reduces(func, args, kwargs):
             return func(*args, **kwargs)
         place = func, users_place()
         self._visits[place] += 1
@@ -124,20 +134,31 @@ class Reductions(Wrapper):
 
 
 class Masking(Reductions):
-    """Also notes whether values have decided how many entries some tensor has."""
+    """Also notes whether values have decided how many entries some tensor has, or what the loss does."""
 
-    has_selected = False
+    has_selected = has_branched = False
+
+    def call_model(self, call: ModelCall) -> Any:
+        """Models read values all the time, as to choose a kernel."""
+        before, output = self.has_branched, super().call_model(call)
+        self.has_branched = before
+        return output
 
     def handle(self, func: Func, args: Args, kwargs: Kwargs) -> Any:
         if func is Tensor.__getitem__:
             self.has_selected |= any(index.dtype == torch.bool for index in operands(args[1:], {}))
         self.has_selected |= func in _SELECTS or (func is torch.where and len(args) == 1)
+        self.has_branched |= func in _BRANCHES
         return super().handle(func, args, kwargs)
 
 
 def _reduces(func: Func, args: Args, kwargs: Kwargs) -> bool:
     if func in _PRODUCTS:
         return all(tensor.ndim == 1 for tensor in operands(args, kwargs))
+    if func in _DIVISIONS:  # by one number
+        return (
+            len(args) == 2 and not kwargs and isinstance(args[0], Tensor) and not getattr(args[1], "ndim", 0)
+        )
     if func is torch.einsum:
         return isinstance(args[0], str) and args[0].rstrip().endswith("->")
     is_old_style = any(kwargs.get(name) is not None for name in ("size_average", "reduce"))

@@ -13,6 +13,7 @@ from torch import Tensor
 from fgrad.data.gradients import Gradients
 from fgrad.data.objective.shares import Objective, Scale
 from fgrad.data.objective.structure import Weighted
+from fgrad.data.objective.terms import Evaluated
 from fgrad.per_example.engine import Problem
 from fgrad.per_example.leaf import LeafGrads
 from fgrad.per_example.terms import Common
@@ -46,7 +47,7 @@ class WeightedObjective(Objective):
         return shares if weights is None else shares.scaled(_inverse(weights.sqrt()))
 
     def as_queries(self, training: Training, batch: Batch) -> Iterator[tuple[Gradients, Gradients]]:
-        shares, weights = self._weighed(training, batch, False)
+        shares, weights = self._weighed(training, batch, False, are_exact=True)
         yield training.alone(batch) if weights is None else shares.scaled(_inverse(weights)), shares
 
     def curved(self, training: Training) -> Training:
@@ -88,7 +89,7 @@ class WeightedObjective(Objective):
         origin, ones = self._origin, self._ones
 
         def count(*args: Any) -> Tensor:
-            return self._terms.run(origin.loss, args, ones)[1].detach()
+            return self._terms.run(origin.loss, args, ones).divisors.detach()
 
         def divisors(batch: Batch) -> Tensor:
             rows = range(batch.examples.size)
@@ -108,31 +109,42 @@ class WeightedObjective(Objective):
 
         return total(map(divisors, batches), len(ones)) / origin.size if len(ones) else ones
 
-    def _of_example(self, *args: Any) -> tuple[Tensor, Tensor]:
+    def _of_example(self, *args: Any) -> Evaluated:
         return self._run(args, self._factors, 1)
 
-    def _run(self, args: Any, factors: Tensor, of_sums: float) -> tuple[Tensor, Tensor]:
+    def _run(self, args: Any, factors: Tensor, of_sums: float) -> Evaluated:
         if not self._terms.grows:
             return self._terms.run(self._origin.loss, args, factors)
         size = self._origin.size
-        value, counts = self._terms.run(self._origin.loss, args, factors, of_sums * size)
-        return value / size, counts
+        found = self._terms.run(self._origin.loss, args, factors, of_sums * size)
+        return found._replace(loss=found.loss / size)
 
     def _weighed(
-        self, training: Training, batch: Batch, keeps_factors: bool
+        self, training: Training, batch: Batch, keeps_factors: bool, are_exact: bool = False
     ) -> tuple[Gradients, Tensor | None]:
-        """The shares, and each example's weight if it has just one."""
+        """The shares, and each example's weight if it has just one. With `are_exact`, none is made up."""
         factors, directions = self._factors, self._directions  # no pass may start inside the loss
-        gradients, counts = training.with_aux(self._of_example, batch, keeps_factors)
+
+        def loss(*args: Any) -> tuple[Tensor, tuple[Tensor, Tensor]]:
+            value, counts, totals = self._of_example(*args)
+            has_term = sum((total.detach().any().to(counts.device) for total in totals), counts.new_zeros(()))
+            return value, (counts, has_term)
+
+        gradients, (counts, has_term) = training.with_aux(loss, batch, keeps_factors)
         if self._tally is not None:
             self._tally[batch.start] = batch.weighed(counts).sum(0)
         weights = counts * factors
         if directions is not None:
             ones = weights.new_ones(len(weights), int(self._terms.grows))
             gradients = _less(gradients, torch.cat([weights - 1, ones], 1), directions)
-            if self._has_one_weight:  # or rounding would be left of the penalty
-                gradients = gradients.scaled(weights[:, 0] != 0)
-        return gradients, weights[:, 0] if self._has_one_weight else None
+        if not self._has_one_weight:
+            return gradients, None
+        # A negative adds to a sum that is divided by the number of positives, as if that were one.
+        is_uncounted = (counts[:, 0] == 0) & (has_term != 0)
+        weights = torch.where(is_uncounted, factors, weights[:, 0])
+        if directions is not None:  # or rounding would be left of the penalty
+            gradients = gradients.scaled(weights != 0)
+        return gradients, None if are_exact and is_uncounted.any() else weights
 
     @functools.cached_property
     def _directions(self) -> Tensor | None:
@@ -162,7 +174,7 @@ class WeightedObjective(Objective):
         if batch.weights is not None:
             size = batch.examples.size
             each, _ = origin.with_aux(
-                lambda *args: self._run(args, factors * size, of_sums * size), batch, False
+                lambda *args: self._run(args, factors * size, of_sums * size)[:2], batch, False
             )
             return each.weighted_sums(batch.weights[None] / size)
         problem = Problem(
