@@ -99,7 +99,10 @@ def test_a_chosen_tensors_of_the_recommender(trainable):
     assert {route for name, route in each.routes.items() if name.endswith("weight")} == {"factored"}
 
 
-def assert_influence_on_the_mean_gradient(model, model_loss, loss, params, data, queries, batch_size):
+def assert_influence_on_the_mean_gradient(
+    model, model_loss, loss, params, data, queries, batch_size, share=None
+):
+    """`share` is what the training loss loses with an example, if that is not its whole loss."""
     rows, query_rows = (
         truth.flat(truth.model_loop(lambda: model, model_loss, batch, list(params))[1], 1)
         for batch in (data, queries)
@@ -110,13 +113,19 @@ def assert_influence_on_the_mean_gradient(model, model_loss, loss, params, data,
     by_hand = [fgrad.per_example_grad(loss)(params, *batch).dot(mean) for batch in loader]
     truth.assert_close(torch.cat(by_hand), expected)
     fitted = fgrad.influence.fit(loss, params, loader, method="dot")
+    if share:
+        expected = truth.flat(
+            truth.model_loop(lambda: model, share, data, list(params))[1], 1
+        ) @ query_rows.mean(0)
     truth.assert_close(fitted.scores(queries).mean(0), expected)
 
 
 def test_a_influence_over_a_whole_loader():
     model = WideDeep()
     loss, params = recommender_loss(model, CHOSEN)
-    assert_influence_on_the_mean_gradient(model, regularised, loss, params, ratings(1050), ratings(6), 1000)
+    assert_influence_on_the_mean_gradient(
+        model, regularised, loss, params, ratings(1050), ratings(6), 1000, regress
+    )
 
 
 def test_a_first_on_a_cnn():
