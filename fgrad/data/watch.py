@@ -73,6 +73,20 @@ class DataWatch:
         _call.checked.add(self)
 
 
+class FunctionWatch:
+    """Of a function that is called again later, and is no loss. Call `function` in its place."""
+
+    def __init__(self, function: Callable[..., Any], role: str) -> None:
+        self._snapshot, self._role = Snapshot(function), role
+        self.function = self._snapshot.function
+        _call.at_end.callback(self._snapshot.settle)
+
+    def check(self) -> None:
+        if name := self._snapshot.change():
+            _refuse(f"`{name}`, which {self._role} reads, has changed since it was given")
+        _call.at_end.callback(self._snapshot.settle)
+
+
 class _Operands(Wrapper):
     """Notes the memory and the numbers that a loss gives to torch."""
 

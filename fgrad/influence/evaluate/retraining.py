@@ -13,17 +13,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fgrad import optim, random, tree
+from fgrad import _torch, optim, random, tree
 from fgrad.data.batches import Data
+from fgrad.data.checksums import checksum
 from fgrad.data.collated import Collated
 from fgrad.data.forms import float_type
 from fgrad.data.progress import Progress
 from fgrad.data.training import Loss
+from fgrad.data.watch import DataWatch, FunctionWatch, LossWatch, one_call
 from fgrad.influence.evaluate.arguments import as_booleans, as_tensor, key_or_default
 from fgrad.influence.evaluate.measuring import measure_models, only_tensors
 from fgrad.per_example.examples import Examples
 from fgrad.transforms.axes import check_count, chunks, require_counts
-from fgrad.transforms.grad import check_callable, grad
+from fgrad.transforms.grad import MarkedCall, check_callable, grad
+from fgrad.transforms.reverse import autocast_settings
+from fgrad.transforms.snapshot import ChangedError, Snapshot
 from fgrad.transforms.vmap import vmap
 from fgrad.tree.core import Tree, describe
 from fgrad.tree.display import counted
@@ -87,6 +91,7 @@ class Trainer:
     tensor(3.)
     """
 
+    @one_call()
     def __init__(
         self,
         loss: Loss,
@@ -107,9 +112,16 @@ class Trainer:
             )
         if isinstance(init, torch.nn.Module):
             raise TypeError("init is a module. Pass the params that fgrad.nn.make_functional gives for it.")
-        self._loss, self._init, self._optimizer = loss, init, optimizer
+        snapshot, update = Snapshot(loss), FunctionWatch(optimizer.update, "the optimizer")
+        self._loss, self._optimizer, self._update = snapshot.function, optimizer, update.function
+        self._watches: list[FunctionWatch | DataWatch | LossWatch] = [update]
+        if callable(init):
+            self._watches.append(watch := FunctionWatch(init, "init"))
+            self._init = watch.function
+        else:
+            self._init = tree.map(lambda x: x.detach().clone() if isinstance(x, Tensor) else x, init)
         self._epochs, self._batch_size, self._progress = epochs, batch_size, progress
-        tensors = _tensors_in(self._initial(random.key(0)[None]))
+        tensors = _tensors_in(initial := self._initial(random.key(0)[None]))
         if not tensors:
             raise ValueError("init gives no tensors. Select at least one, as with trainable=.")
         self._device, self._params_bytes = tensors[0].device, sum(tensor.nbytes for tensor in tensors)
@@ -123,7 +135,18 @@ class Trainer:
         self._data = (
             None if isinstance(self._examples, Collated) else only_tensors(self._examples.whole(), "data")
         )
+        self._loss_watch = LossWatch(
+            snapshot,
+            self._loss,
+            MarkedCall((tree.unstack(initial)[0],), {}),
+            set(map(_torch.storage_key, _tensors_in(init))),
+            self._examples,
+            bool(autocast_settings()) or any(tensor.itemsize < 4 for tensor in tensors),
+        )
+        self._watches += [self._loss_watch, DataWatch(self._examples.tensors)]
+        self._items_checksum = self._checksum_of_items()
 
+    @one_call()
     def train(self, subset: Any = None, *, key: Tensor | None = None) -> Tree:
         """The parameters after training on all the data, or where the `(N,)` booleans `subset` are true.
 
@@ -132,10 +155,12 @@ class Trainer:
         >>> trainer.train([True, False, True])
         tensor(3.5000)
         """
+        self._check_unchanged()
         kept = self._one_subset(subset)
         with Progress("training", int(kept.sum()) * self._epochs, self._progress) as progress:
             return tree.unstack(self._train(kept, key_or_default(key)[None], progress, 0))[0]
 
+    @one_call()
     def retrain(
         self,
         subsets: Any,
@@ -160,9 +185,10 @@ class Trainer:
         >>> trainer.retrain(evaluate.leave_one_out_subsets(3), torch.zeros(1)).flatten()
         tensor([4.5000, 8.0000, 6.1250, 1.1250])
         """
+        self._check_unchanged()
         kept = self._checked(as_booleans("subsets", subsets, "(M, N)", 2), "subsets")
         queries = self._source.completed(queries, "queries", measure is not None)
-        measure = self._loss if measure is None else measure
+        measure = self._loss if (own := self._loss_watch.as_measure(measure)) is None else own
         check_callable(measure)
         require_counts(seeds=seeds)
         check_count("chunk_size", chunk_size)
@@ -187,6 +213,7 @@ class Trainer:
                 done += int(rows.sum()) * self._epochs
         return torch.stack([results[model] for model in sorted(results)]).reshape(len(kept), seeds, -1)
 
+    @one_call()
     def replay(self, subset: Any = None, *, key: Tensor | None = None) -> tuple[Tree, list[Tensor]]:
         """The initial parameters and each step's example indices in `train(subset, key=key)`.
 
@@ -197,6 +224,7 @@ class Trainer:
         >>> [len(indices) for indices in batches]
         [3, 2, 3, 2]
         """
+        self._check_unchanged()
         keys = key_or_default(key)[None]
         batches = [indices[0] for indices in self._batches(self._one_subset(subset), keys)]
         return tree.unstack(self._initial(keys))[0], batches
@@ -205,6 +233,20 @@ class Trainer:
         batches = "full batches" if self._batch_size is None else f"batches of {self._batch_size:,}"
         examples, epochs = counted(self._size, "training example"), counted(self._epochs, "epoch")
         return f"Trainer({examples}, {epochs} in {batches})"
+
+    def _check_unchanged(self) -> None:
+        for watch in self._watches:
+            watch.check()
+        if self._checksum_of_items() != self._items_checksum:
+            raise ChangedError(
+                "The dataset has been changed in place since it was given. Make a new Trainer."
+            )
+
+    def _checksum_of_items(self) -> int | None:
+        """A batch that is collated again at each step reads the dataset's own items."""
+        if self._data is not None:
+            return None
+        return checksum(self._examples.part(range(self._examples.size)[::-1]).tensors)
 
     def _one_subset(self, subset: Any) -> Tensor:
         if subset is None:
@@ -263,7 +305,7 @@ class Trainer:
         gradient = grad(self._loss)
 
         def step(params: Tree, state: Tree, batch: tuple[Any, ...]) -> tuple[Tree, Tree]:
-            updates, state = self._optimizer.update(gradient(params, *batch), state, params)
+            updates, state = self._update(gradient(params, *batch), state, params)
             return optim.apply_updates(params, updates), state
 
         mapped = vmap(step)
