@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader
 
 from fgrad import _torch
+from fgrad.data.cutting import Cutting, least_to_stand
 from fgrad.data.forms import DEFAULT_BATCH_SIZE, plain_form
 from fgrad.data.loaders import OrderedLoader
 from fgrad.data.rows import Template
@@ -43,6 +44,7 @@ class Data:
         self.size: int | None
         self._versions: list[tuple[Tensor, int]] = []
         self.has_own_batches = batch_size is not None or isinstance(source, DataLoader)
+        self._cutting: Cutting | None = None  # unless the batches do not matter
         self._sampling: Sampling | None = None
         self.is_drawn: Tensor | None = None  # for each query, unless all are
         form = plain_form(source, role, in_axes, dtype)
@@ -92,7 +94,7 @@ class Data:
         """Each batch, after the position of its first example."""
         count = 0
         for examples in self._source:
-            for chunk in chunks(examples.size, self._batch_size):
+            for chunk in self._chunks(examples.size):
                 yield count, examples.part(chunk)
                 count += len(chunk)
         if self.size not in (None, count):
@@ -102,6 +104,30 @@ class Data:
             )
         self.size = count
         self._check_not_empty()
+
+    def _chunks(self, size: int) -> list[range]:
+        if self._cutting and self.loader and not self.loader.reader.is_ready_made:  # it has cut them
+            return [range(size)]
+        return (self._cutting or Cutting()).cut(size, self._batch_size)
+
+    def settled(self, is_of_training: bool) -> Data:
+        """For examples that interact. `is_of_training` if the training had a loader's own batches."""
+        other = copy.copy(self)
+        other._cutting = Cutting(least_to_stand(self._batch_size or 1))
+        if self.loader:
+            other._source = self.loader.settled(is_of_training)
+        return other
+
+    @functools.cached_property
+    def batch_size(self) -> int:
+        """Of the training, which settled batches may exceed."""
+        is_regular = self.loader and not self.sampling.sizes
+        given = self._batch_size or (self.loader.batch_size if self.loader and is_regular else None)
+        return given or max(self.batch_sizes())
+
+    @property
+    def is_settled(self) -> bool:
+        return self._cutting is not None
 
     def completed(self, source: Any, role: str, has_measure: bool = False) -> Any:
         """Other examples, which may be one row, or rows that need the collate function of these."""
@@ -125,7 +151,7 @@ class Data:
                 "belong to it. Fit again."
             )
         other = copy.copy(self)
-        other._batch_size = DEFAULT_BATCH_SIZE
+        other._batch_size, other._cutting = DEFAULT_BATCH_SIZE, None
         if isinstance(self._source, OrderedLoader):
             other._source = self._source.for_digest(DEFAULT_BATCH_SIZE)
         return other
@@ -146,12 +172,13 @@ class Data:
                 return examples
         return next(iter(self))[1]
 
-    def batch_count(self) -> int:
-        """A stream is read to find it."""
+    def batch_sizes(self) -> list[int]:
+        """A stream is read to find them."""
         source = self._source
         if not isinstance(source, OrderedLoader):
-            return len(chunks(self.size or 0, self._batch_size))
-        return sum(1 for _ in self) if (every := source.chunks()) is None else len(every)
+            return list(map(len, self._chunks(self.size or 0)))
+        every = source.chunks()
+        return [examples.size for _, examples in self] if every is None else list(map(len, every))
 
     def tensors_at_hand(self) -> list[Tensor]:
         """All the data's tensors, unless a loader would have to read them."""

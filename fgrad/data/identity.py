@@ -42,6 +42,7 @@ def of_loss(training: Training) -> dict[str, Any]:
     return {
         "objective": kind(training),
         "batches": batch_sizes(training),
+        "batch_size": training.data.batch_size if training.objective.depends_on_batches else None,
         "tolerance": training.tolerance,
         "reads": reads.of_watch(training.watch),
         "alone": fingerprint.of_loss(training) if kind(training) == "plain" else None,
@@ -146,9 +147,11 @@ def _quick_change(training: Training, stored: Mapping[str, Any], now: Mapping[st
         return "the loss combines the examples of a batch in another way"
     if (sizes := batch_sizes(training)) != stored["batches"]:
         assert sizes is not None
+        old = stored["batches"]
+        which, place = ("first", 0) if sizes[0][0] != old[0][0] else ("last", -1)
         return (
-            f"the examples of a batch interact, and the batches are not the same: the first has "
-            f"{sizes[0][0]:,} examples, and had {stored['batches'][0][0]:,}"
+            f"the examples of a batch interact, and the batches are not the same: the {which} has "
+            f"{sizes[place][0]:,} examples, and had {old[place][0]:,}"
         )
     if found := reads.replaced(stored["reads"], now):
         return found

@@ -17,11 +17,13 @@ from torch.utils.data import BatchSampler, DataLoader, IterableDataset
 from fgrad import tree
 from fgrad.data.checksums import changed, checksum
 from fgrad.data.collated import Collated
+from fgrad.data.cutting import Cutting, least_to_stand
+from fgrad.data.forms import DEFAULT_BATCH_SIZE
 from fgrad.data.reading import Index, Read, Reader, Stream, Task, as_examples
 from fgrad.data.sampling import Sampling, of_sampler
 from fgrad.errors import is_out_of_memory, summary, tolerating
 from fgrad.per_example.examples import Examples
-from fgrad.transforms.axes import Axes, Indices, chunks
+from fgrad.transforms.axes import Axes, Indices
 
 
 class _Seen(NamedTuple):
@@ -60,7 +62,9 @@ class OrderedLoader:
         if batches is None and isinstance(loader.sampler, BatchSampler):
             batches, self.reader.takes_lists = loader.sampler, True
         self.reader.is_ready_made = batches is None
-        self.own_batch_size: int | None = _batch_size(batches)
+        self.own_batch_size: int | None = _setting(batches, "batch_size")
+        self.drops_last = bool(_setting(batches, "drop_last"))
+        self._cutting = Cutting()
         self.batch_size, self._is_resized = batch_size or self.own_batch_size, batch_size is not None
         self.sampling: Sampling | None = None
         self.is_stream = isinstance(dataset, IterableDataset)
@@ -98,8 +102,21 @@ class OrderedLoader:
     def for_digest(self, batch_size: int) -> OrderedLoader:
         other = copy.copy(self)
         other.reader = dataclasses.replace(self.reader, only_mirrors=True)
-        other.batch_size, other._is_resized = batch_size, False
+        other.batch_size, other._is_resized, other._cutting = batch_size, False, Cutting()
         other._forget()
+        return other
+
+    def settled(self, is_of_training: bool) -> OrderedLoader:
+        """With no batch much shorter than the training's, unless that had the very same batches."""
+        size, sampling, other = self.batch_size or DEFAULT_BATCH_SIZE, self.sampling, copy.copy(self)
+        if sampling is not None and sampling.is_shuffled:
+            other._cutting = Cutting(is_even=True)
+        elif self.drops_last:
+            other._cutting = Cutting(size)
+        elif not is_of_training or self.batch_size != self.own_batch_size:
+            other._cutting = Cutting(least_to_stand(size))
+        if self.is_stream:
+            other._forget()
         return other
 
     def of_whole_dataset(self) -> OrderedLoader:
@@ -122,11 +139,13 @@ class OrderedLoader:
         if self.sampling is None:
             return None
         if (sizes := self.sampling.sizes) is None:
-            return chunks(self.sampling.size, self.batch_size or 256)
+            return self._cutting.cut(self.sampling.size, self.batch_size or DEFAULT_BATCH_SIZE)
         ends = list(itertools.accumulate(sizes))
         limit = self.batch_size if self._is_resized else None
         own = map(range, [0, *ends], ends)
-        return [batch[part.start : part.stop] for batch in own for part in chunks(len(batch), limit)]
+        return [
+            batch[part.start : part.stop] for batch in own for part in self._cutting.cut(len(batch), limit)
+        ]
 
     def read(self, wanted: Sequence[Indices]) -> Iterator[Examples]:
         """By positions."""
@@ -150,7 +169,8 @@ class OrderedLoader:
                 yield self._examples(read, task.indices, key)
 
     def _streamed(self, most: int | None = None) -> Iterator[Examples]:
-        stream = Stream(self.reader, 1 if self.reader.is_ready_made else self.batch_size or 1)
+        sizes = (1, 1) if self.reader.is_ready_made else (self.batch_size or 1, self._cutting.least)
+        stream = Stream(self.reader, *sizes)
         self._passes += 1
         stream.passes, is_first = self._passes, not self._seen
         stream.can_slice = {number: seen.can_slice for number, seen in self._seen.items()}
@@ -234,10 +254,10 @@ class OrderedLoader:
         return batch
 
 
-def _batch_size(batches: Any) -> int | None:
-    while batches is not None and getattr(batches, "batch_size", None) is None:
+def _setting(batches: Any, name: str) -> int | None:
+    while batches is not None and getattr(batches, name, None) is None:
         batches = getattr(batches, "batch_sampler", None)
-    return None if batches is None else int(batches.batch_size)
+    return None if batches is None else int(getattr(batches, name))
 
 
 def _as_it_is(read: Any) -> Any:

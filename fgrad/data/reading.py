@@ -192,8 +192,10 @@ def stacked(collate: slicing.Collate, items: list[Any], role: str) -> Any:
 class Stream(IterableDataset[tuple[int, Read]]):
     """Each pass draws other numbers, so that a stream that depends on them is found out."""
 
-    def __init__(self, reader: Reader, batch_size: int) -> None:
+    def __init__(self, reader: Reader, batch_size: int, least: int) -> None:
+        """A leftover of fewer than `least` joins the last batch."""
         self._reader, self._batch_size = reader, batch_size
+        self._ahead = least if least > 1 else 0
         self.passes = 0
         self.can_slice: dict[int, bool] = {}  # by the batch's number
 
@@ -204,12 +206,17 @@ class Stream(IterableDataset[tuple[int, Read]]):
         """Each after the number of its items."""
         self.passes += 1
         source, start, offset = None, 0, _OF_STREAMS + 1_000_003 * self.passes
+        held: list[Any] = []
+        wanted = self._batch_size + self._ahead
         for number in itertools.count():
             with private_draws(self._reader.role) as draws:
                 draws.seed(offset + number)
                 source = iter(self._reader.dataset) if source is None else source
-                if not (items := list(itertools.islice(source, self._batch_size))):
+                held += itertools.islice(source, wanted - len(held))
+                if not held:
                     return
+                count = self._batch_size if len(held) == wanted else len(held)
+                items, held = held[:count], held[count:]
                 task = Task(range(start, start + len(items)), self.can_slice.get(number), not number)
                 read = self._reader.of_items(items, task, draws)
             yield len(items), read

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import itertools
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -28,6 +28,7 @@ class Sampling:
     order: Tensor | None = None  # the index at each position, unless that is the position
     visits: Tensor | None = None  # how often an epoch draws each on average, unless that is once
     sizes: tuple[int, ...] | None = None  # of the batches, if the sampler decides on them
+    is_shuffled: bool = False  # whether the batches differ from epoch to epoch
 
     @property
     def size(self) -> int:
@@ -87,7 +88,9 @@ def of_sampler(sampler: Any, gives_batches: bool, dataset: Any, role: str) -> Sa
         sampler, batch_size, gives_batches = sampler.sampler, sampler.batch_size, False
     with torch.device("cpu"):
         if (visits := _known_visits(sampler, length, role)) is not None:
-            return _of_visits(visits, length)
+            return replace(
+                _of_visits(visits, length), is_shuffled=not _is(sampler, torch_data.SequentialSampler)
+            )
         epochs = list(_epochs(sampler, gives_batches, dataset, role))
         flat = [_checked([index for batch in epoch for index in batch], length, role) for epoch in epochs]
         counts = [torch.bincount(indices, minlength=length) for indices in flat]
@@ -95,7 +98,7 @@ def of_sampler(sampler: Any, gives_batches: bool, dataset: Any, role: str) -> Sa
             raise _unknown(role, sampler, "draws other examples in each epoch")
         is_fixed = all(torch.equal(flat[0], other) for other in flat[1:])
         if not len(flat[0]) or counts[0].max() > 1 or not (gives_batches or (is_fixed and batch_size)):
-            return _of_visits(counts[0].double(), length)
+            return replace(_of_visits(counts[0].double(), length), is_shuffled=True)
         order = None if torch.equal(flat[0], torch.arange(length)) else flat[0]
         sizes = tuple(len(batch) for batch in epochs[0] if batch) if gives_batches else None
         return Sampling(length, order, None, sizes)

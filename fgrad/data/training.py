@@ -14,6 +14,7 @@ from torch import Tensor
 from fgrad import _torch, tree
 from fgrad.data import fingerprint, rounding
 from fgrad.data.batches import Data
+from fgrad.data.cutting import least_to_stand
 from fgrad.data.gradients import Gradients, Noun
 from fgrad.data.group import Group
 from fgrad.data.objective.removal import Removal
@@ -158,9 +159,29 @@ class Training:
 
     def on(self, data: Any) -> Training:
         other = copy.copy(self)
-        other.source, other.data = data, self.read(self.data.completed(data, "data"), "data")
+        source = self.data.completed(data, "data")
+        if not self.data.is_settled:
+            other.data = self.read(source, "data")
+        elif self.reads(data):  # whose batches the training may have had
+            other.data = self.data
+        else:
+            other.data = self._in_like_batches(source)
+        other.source = data
         other._data_watch = DataWatch(other.data.tensors_at_hand())
         return other
+
+    def _in_like_batches(self, source: Any) -> Data:
+        """A score is that of leaving a batch, so it grows as the batch shrinks."""
+        size = self.data.batch_size
+        data = Data(source, "data", self.in_axes, size, self.space.dtype.to_real()).settled(False)
+        least = least_to_stand(size)
+        if (shortest := min(data.batch_sizes())) < least:
+            raise ValueError(
+                "The examples of a batch interact in this loss, so a score depends on the whole batch. The "
+                f"fit has batches of {size:,}, but these would form one of {shortest:,}. Pass at least "
+                f"{least:,} examples together, and best {size:,}: fill up with training examples."
+            )
+        return data
 
     def beside(self, first: Training) -> Training:
         """Reads the same batches as `first`, which shows the progress for both."""

@@ -162,6 +162,8 @@ def ensemble(members: Iterable[Fitted], weights: Sequence[float] | Tensor | None
         found = next((describe(fitted) for fitted in fits if not isinstance(fitted, Fitted)), "none")
         raise TypeError(f"ensemble takes results of fgrad.influence.fit, but got {found}.")
     first = fits[0]._members[0].scored
+    scoreds = (member.scored for fitted in fits for member in fitted._members)
+    lead = max(scoreds, key=lambda scored: scored.data.is_settled)  # all read the batches that matter
     joined: list[Member] = []
     for number, (fitted, share) in enumerate(zip(fits, _shares(weights, len(fits)), strict=True)):
         for member in fitted._members:
@@ -175,7 +177,8 @@ def ensemble(members: Iterable[Fitted], weights: Sequence[float] | Tensor | None
                     f"Member {number} of the ensemble has another batch size than member 0, and its examples "
                     "interact. Fit all with the same batch_size."
                 )
-            scored = member.scored.beside(first) if joined else first
+            scored = member.scored.beside(lead)
+            scored.shows_progress = first.shows_progress and not joined
             joined.append(Member(member.method, scored, member.weight * share))
     return Fitted(joined)
 

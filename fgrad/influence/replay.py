@@ -42,6 +42,7 @@ class IndexedData:
         self.batch_size = (
             self._loader.own_batch_size if self._loader and isinstance(source, DataLoader) else None
         )
+        self.drops_last = bool(self._loader and self._loader.drops_last)
         self._whole = data.in_memory
         self.tensors_at_hand = data.tensors_at_hand()
 
@@ -56,10 +57,12 @@ class IndexedData:
 class Epochs(Sequence[Tensor]):
     """The indices of each step, shuffled anew for each epoch. Only one epoch's order is held."""
 
-    def __init__(self, sampling: Sampling, epochs: int, batch_size: int, key: Tensor) -> None:
+    def __init__(
+        self, sampling: Sampling, epochs: int, batch_size: int, key: Tensor, drops_last: bool
+    ) -> None:
         self._sampling, self._epochs, self._batch_size = sampling, epochs, batch_size
         self._key = random.single(key).to("cpu", copy=True)
-        self._per_epoch = math.ceil(sampling.epoch_size / batch_size)
+        self._per_epoch = max((math.floor if drops_last else math.ceil)(sampling.epoch_size / batch_size), 1)
         self._epoch, self._order = -1, torch.empty(0)
 
     def __len__(self) -> int:
@@ -103,7 +106,7 @@ def schedule(
             f"The schedule lacks {missing}. Pass epochs=, batch_size= and a key= from fgrad.random.key(seed) "
             "to shuffle by; or pass batches=, with the indices of each step."
         )
-    return Epochs(data.sampling, epochs, batch_size, key)
+    return Epochs(data.sampling, epochs, batch_size, key, data.drops_last)
 
 
 def _checked_batches(batches: Iterable[Any], size: int) -> tuple[Tensor, ...]:

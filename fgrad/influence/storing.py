@@ -141,8 +141,9 @@ def load(
             )
         entries, trainings = stored["members"], list[Training]()
         for entry, own_loss, own_params in zip(entries, losses, trees, strict=True):
-            batches = entry.get("loss", {}).get("batches")
-            size = batches[0][0] if batches and batch_size is None else batch_size
+            size = batch_size
+            if size is None and (batches := entry.get("loss", {}).get("batches")):
+                size = entry["loss"].get("batch_size", batches[0][0])
             training = Training(own_loss, own_params, data, size, in_axes, progress, ranks)
             _check_selection(path, entry, training)
             training.narrow(

@@ -34,7 +34,7 @@ class CoupledObjective(Objective):
 
     @functools.cached_property
     def batch_count(self) -> int:
-        return self._origin.data.batch_count()
+        return len(self._origin.data.batch_sizes())
 
     def shares(self, training: Training, batch: Batch, keeps_factors: bool = False) -> Gradients:
         whole = batch.whole or batch

@@ -6,6 +6,7 @@ import itertools
 from typing import Any
 
 from torch import Tensor
+from torch.utils.data import DataLoader
 
 from fgrad.data import identity
 from fgrad.data.entry import numerical
@@ -63,7 +64,8 @@ def _settle_batches(training: Training, structure: Coupled) -> None:
             )
         training.batch_size = training.size
         training.data = training.read(training.source, "data")
-    if structure.is_constant and training.data.batch_count() == training.size:
+    training.data = training.data.settled(isinstance(training.source, DataLoader))
+    if structure.is_constant and max(training.data.batch_sizes()) == 1:
         raise ValueError(
             "The loss compares the examples of a batch, but each batch has just one. Pass the batch_size "
             "of the training."

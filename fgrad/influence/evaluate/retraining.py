@@ -298,6 +298,9 @@ class Trainer:
             else:
                 order = vmap(shuffled, in_axes=(0, None))(keys, epoch).cpu()
             order = order[kept.gather(1, order)].reshape(len(kept), -1)
+            loader, size = self._source.loader, self._batch_size
+            if loader and loader.drops_last and size:
+                order = order[:, : max(order.shape[1] // size, 1) * size]
             if order.numel():
                 yield from order.to(self._device).split(self._batch_size or order.shape[1], 1)
 
