@@ -70,7 +70,7 @@ def _moments(training: Training, squared: Callable[[Gradients], Tensor], width: 
     found = training.total(map(sums, training.gradients()), space.size + width)
     total, squares = found[: space.size], found[space.size :] * max(training.size / _NORMS_TAKEN, 1)
     if training.size < origin.size:  # those were gradients of whole batches
-        batch = origin.spread()
+        batch = origin.moved(*next(iter(origin.data)))  # on a made-up one, the loss may be 0/0
         few = origin.of_loss(origin.part(batch, range(min(batch.examples.size, 8))))
         total, squares = total * (origin.size / training.size), squared(few) * (origin.size / few.size)
     return total, squares

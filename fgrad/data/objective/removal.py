@@ -216,7 +216,15 @@ class Removal:
             ), None
 
         marked = [*self._params.marked, *floats]
-        return differentiate(evaluate, marked, self._examples.subset(indices), refuse_draws=True)[2]
+        value, _, found = differentiate(evaluate, marked, self._examples.subset(indices), refuse_draws=True)
+        # 0/0, as when a batch's only event is gone. NaN in the data shows in the whole batch's gradient.
+        if (
+            len(indices) < self.size
+            and value.isnan()
+            and not all(g is None or g.isfinite().all() for g in found)
+        ):
+            return [None] * len(found)
+        return found
 
     def _evaluate(
         self, tensors: list[Tensor], indices: Indices, handler: Callable[[int, ModelCall], Any]
