@@ -17,7 +17,7 @@ from fgrad.curvature.losses import CurvatureError
 from fgrad.curvature.operators import Columns, Hessian, SumOfSquares
 from fgrad.curvature.outputs import Cut, Cutting
 from fgrad.curvature.penalty import Penalty
-from fgrad.curvature.products import first_that_works, hessian_of
+from fgrad.curvature.products import first_that_works, hessian_of, jacobian_of
 from fgrad.curvature.solvers import Multiply
 from fgrad.curvature.survey import Outputs, not_smooth
 from fgrad.data.gradients import Gradients
@@ -27,6 +27,9 @@ from fgrad.per_example.leaf import add_up
 from fgrad.transforms.batching import MapWatcher
 from fgrad.tree.core import Tree
 from fgrad.tree.display import counted
+
+# A batch of examples that interact gives its columns in one go, if they have at most so many entries.
+_MOST_DENSE = 2**24
 
 
 class GaussNewton(SumOfSquares):
@@ -158,6 +161,9 @@ class GaussNewton(SumOfSquares):
         width = self._width
         functions: list[Callable[[Cut, Tensor], Tensor]]
         if columns is None or (width <= columns if isinstance(columns, int) else width == 1):
+            if not keeps_factors and (found := self._columns_at_once(batch)):
+                yield from found
+                return
             functions = [functools.partial(_column, number) for number in range(width)]
         elif isinstance(columns, int):
             keys = random.split(random.key(seed, device=self._space.device), columns)
@@ -167,6 +173,21 @@ class GaussNewton(SumOfSquares):
         for function in functions:
             surrogate = functools.partial(self._surrogate, function)
             yield self._training.of_surrogate(surrogate, batch, keeps_factors)
+
+    def _columns_at_once(self, batch: Batch) -> list[Gradients]:
+        """Where a whole batch is one example, a pass for each column would factor its Hessian each time."""
+        training, width, space = self._training, self._width, self._space
+        if not training.origin.objective.depends_on_batches or width * max(space.size, width) > _MOST_DENSE:
+            return []
+
+        def entries(params: Tree, *args: Any) -> Tensor:
+            return self._cutting(params, args, lambda cut: roots.columns(cut.roots(), width))
+
+        with tolerating():  # the passes then give the columns, or the better error
+            rows = jacobian_of(entries, training, batch)
+            if rows.isfinite().all():
+                return [Gradients.of_vectors(space, row[None], batch.start, training.noun) for row in rows]
+        return []
 
     # Functions of one example
 

@@ -116,6 +116,16 @@ def _hessian_of(function: Callable[..., Tensor], training: Training, batch: Batc
     return multiply
 
 
+def jacobian_of(function: Callable[..., Tensor], training: Training, batch: Batch) -> Tensor:
+    """`(n, P)`, for a function that gives n numbers for the batch's one example."""
+    activations, space = Activations(function, training, batch), training.space
+    values, _, pull = pull_back(
+        lambda leaves: (activations.values(leaves)[0], None), training.params.marked, []
+    )
+    units = torch.eye(len(values), dtype=values.dtype, device=values.device)
+    return torch.cat([space.extract(for_each(pull, [part])) for part in activations.in_groups(units)])
+
+
 def for_each(linear: Pull, stacks: list[Tensor]) -> list[Tensor]:
     if len(stacks[0]) == 1:
         return [result[None] for result in linear([stack[0] for stack in stacks])]

@@ -86,6 +86,18 @@ def column(roots: Sequence[Root], number: int) -> Tensor:
     return add_up(parts)
 
 
+def columns(roots: Sequence[Root], count: int) -> Tensor:
+    """The first so many of those entries."""
+    parts = []
+    before: Tensor | int = 0
+    for root in roots:
+        z, width = root.whitened().flatten(), root.output.shape[1]
+        places = before + root.ranks()[:, None] * width + torch.arange(width, device=z.device)
+        parts.append(z.new_zeros(count + 1).index_add(0, places.flatten().clamp(max=count), z)[:count])
+        before = before + root.columns
+    return add_up(parts)
+
+
 def sample(roots: Sequence[Root], key: Tensor) -> Tensor:
     """z times random signs, whose gradient u has `E[u uᵀ] = JᵀJ`."""
     parts = []

@@ -38,6 +38,11 @@ class Gradients:
         self.stop = start + self.size
 
     @classmethod
+    def of_vectors(cls, space: Space, vectors: Tensor, start: int, noun: Noun) -> Gradients:
+        pairs = zip(space.outlines, space.split(vectors), strict=True)
+        return Gradients(space, [LeafGrads.of(o, len(vectors), [Dense.of(s)]) for o, s in pairs], start, noun)
+
+    @classmethod
     def join(cls, batches: Sequence[Gradients]) -> Gradients:
         """To be kept, and multiplied with many others."""
         batches = [
@@ -55,8 +60,7 @@ class Gradients:
 
     def like(self, vectors: Tensor) -> Gradients:
         """(B, P) -> the same numbers as gradients."""
-        pairs = zip(self.space.outlines, self.space.split(vectors), strict=True)
-        return self.with_leaves([LeafGrads.of(o, len(vectors), [Dense.of(stack)]) for o, stack in pairs])
+        return Gradients.of_vectors(self.space, vectors, self.start, self.noun)
 
     def __getitem__(self, examples: slice) -> Gradients:
         return Gradients(

@@ -124,3 +124,56 @@ def test_epochs_drop_what_the_loader_drops(drop_last, sizes):
     run = unrolled(plain, W, data, sgd, epochs=2, key=fgrad.random.key(0))
     trainer = evaluate.Trainer(plain, W, data, optimizer=sgd, epochs=2, batch_size=8)
     assert list(map(len, run.batches)) == list(map(len, trainer.replay()[1])) == sizes * 2
+
+
+def cox(w, x, events):
+    risks = x @ w[:, 0]
+    return -((risks - risks.logcumsumexp(0)) * events).sum() / events.sum()
+
+
+@pytest.mark.parametrize("place", [0, 3])
+def test_a_batch_that_loses_its_only_event_has_no_gradient(place):
+    def clamped(w, x, events):
+        return cox(w, x, events) if events.any() else 0 * w.sum()
+
+    x, events = examples(12)[0], torch.zeros(12)
+    events[[place, 8, 10]] = 1
+    fitted = fit(cox, W, (x, events), method="dot", batch_size=6)
+    assert_close(scores(fitted), by_definition(clamped, (x, events), [6, 6]))
+    assert scores(fit(cox, W, (x, events), batch_size=6)).isfinite().all()
+    x[1] = torch.nan
+    with pytest.raises(FloatingPointError):
+        scores(fit(cox, W, (x, events), method="dot", batch_size=6))
+
+
+def test_a_value_of_nan_with_a_gradient_keeps_it():
+    def loss(w, x, y):
+        return negatives(w, x, y) + (x @ w)[y == 0].mean()
+
+    data = examples(3)
+    assert_close(scores(fit(loss, W, data, method="dot")), by_definition(loss, data, [3]))
+
+
+@pytest.mark.parametrize("head", [cox, lambda w, x, y: (x @ w - y[:, None]).square().mean().sqrt()])
+def test_the_columns_of_a_batch_come_from_one_pass(head):
+    apply, params, _ = fgrad.nn.make_functional(
+        torch.nn.Sequential(torch.nn.Linear(4, 12), torch.nn.Tanh(), torch.nn.Linear(12, 1)).double()
+    )
+    data, calls = (DATA[0], (DATA[1] > 0).double()), []
+
+    def loss(params, x, y):
+        calls.append(len(x))
+        return head(torch.ones(1, 1).double(), apply(params, x), y)
+
+    def measure(params, x, y):
+        return apply(params, x).sum()
+
+    fitted = fit(loss, params, data, damping=0.1, batch_size=10)
+    assert "kernel" in repr(fitted)
+    by_products = fit(loss, params, data, damping=0.1, batch_size=10, method="cg", tolerance=1e-12)
+    assert_close(fitted.scores(QUERIES, measure), by_products.scores(QUERIES, measure), 1e-8)
+    matrix = fgrad.curvature.ggn(loss, params, data)
+    matrix.diagonal()
+    calls.clear()
+    matrix.diagonal()
+    assert len(calls) < 8
