@@ -21,6 +21,7 @@ class Noun(NamedTuple):
 
     word: str
     order: Tensor | None = None
+    advice: str = "Look for NaN or inf in that example, or run fgrad.check on it."
 
     def of(self, position: int) -> str:
         return f"{self.word} {position if self.order is None else int(self.order[position])}"
@@ -127,7 +128,7 @@ class Gradients:
             index = self.start + int(is_finite.int().argmin())
             raise FloatingPointError(
                 f"The gradient of {self.noun.of(index)} is not finite, or so large that its products "
-                "overflow. Look for NaN or inf in that example, or run fgrad.check on it."
+                f"overflow. {self.noun.advice}"
             )
         return values
 

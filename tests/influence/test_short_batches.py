@@ -142,7 +142,7 @@ def test_a_batch_that_loses_its_only_event_has_no_gradient(place):
     assert_close(scores(fitted), by_definition(clamped, (x, events), [6, 6]))
     assert scores(fit(cox, W, (x, events), batch_size=6)).isfinite().all()
     x[1] = torch.nan
-    with pytest.raises(FloatingPointError):
+    with pytest.raises(FloatingPointError, match="all of its batch"):
         scores(fit(cox, W, (x, events), method="dot", batch_size=6))
 
 

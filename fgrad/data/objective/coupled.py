@@ -19,6 +19,11 @@ from fgrad.per_example.blocks import Notices
 from fgrad.per_example.examples import Examples
 from fgrad.tree.core import Tree
 
+_ADVICE = (
+    "The examples of a batch interact, so look for NaN or inf in all of its batch. If the loss can be 0/0, "
+    "as on a batch with no event, clamp its divisor."
+)
+
 
 class CoupledObjective(Objective):
     """The mean over the M batches of their losses."""
@@ -41,7 +46,9 @@ class CoupledObjective(Objective):
         removal = Removal(training.loss, training.params, whole.examples, self.structure.reused)
         first = batch.start - whole.start
         rows, scale = range(first, first + batch.examples.size), self._origin.size / self.batch_count
-        return Removals(training.space, removal, rows, batch.start, scale, training.noun)
+        return Removals(
+            training.space, removal, rows, batch.start, scale, training.noun._replace(advice=_ADVICE)
+        )
 
     def as_queries(self, training: Training, batch: Batch) -> Iterator[tuple[Gradients, Gradients]]:
         shares = self.shares(training, batch)
