@@ -1,10 +1,12 @@
-"""What a TorchScript function writes to. No mode sees inside one."""
+"""What a TorchScript function calls and writes to. No mode sees inside one."""
 
 from __future__ import annotations
 
 import weakref
 from collections.abc import Iterator
 from typing import Any
+
+from fgrad._torch import library
 
 _known: weakref.WeakKeyDictionary[Any, list[tuple[int, str]]] = weakref.WeakKeyDictionary()
 
@@ -23,10 +25,19 @@ def written_arguments(function: Any) -> list[tuple[int, str]]:
     return _known[function]
 
 
-def _targets(block: Any) -> Iterator[Any]:
+def foreign_operators(function: Any) -> list[str]:
+    return [node.kind() for node in _nodes(function.inlined_graph) if library.is_foreign_name(node.kind())]
+
+
+def _nodes(block: Any) -> Iterator[Any]:
     for node in block.nodes():
+        yield node
+        for inner in node.blocks():
+            yield from _nodes(inner)
+
+
+def _targets(block: Any) -> Iterator[Any]:
+    for node in _nodes(block):
         if "!" in node.schema():  # marks what an operator writes
             arguments = node.schema().partition("(")[2].replace("*, ", "").split(", ")
             yield from (value for value, text in zip(node.inputs(), arguments, strict=False) if "!" in text)
-        for inner in node.blocks():
-            yield from _targets(inner)

@@ -11,7 +11,7 @@ from fgrad import _torch
 from fgrad._torch import forward
 from fgrad.calls.fused import WRONG_IN_FORWARD_MODE
 from fgrad.calls.operands import Args, Func, Kwargs, map_tensors, name_of, operands, requires_grad
-from fgrad.calls.watcher import Watcher, running
+from fgrad.calls.watcher import Watcher, distrust_forward_mode, running
 
 
 class TangentWatcher(Watcher):
@@ -20,8 +20,8 @@ class TangentWatcher(Watcher):
     def call(self, func: Func, args: Args, kwargs: Kwargs) -> Any:
         is_graphless = func is torch.autograd.grad and not kwargs.get("create_graph")
         if torch.is_grad_enabled() and not is_graphless:
-            if func in WRONG_IN_FORWARD_MODE:  # the caller falls back on reverse mode twice
-                raise NotImplementedError(f"The forward AD of {name_of(func)} cannot be trusted.")
+            if func in WRONG_IN_FORWARD_MODE:
+                distrust_forward_mode(name_of(func))
             return super().call(func, args, kwargs)
         given = operands(args, kwargs)
         identities, memory = set(map(id, given)), set(map(_torch.storage_key, given))

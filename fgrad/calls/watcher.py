@@ -17,7 +17,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from fgrad import _torch
-from fgrad._torch import devices, higher_order
+from fgrad._torch import devices, forward, higher_order, library
 from fgrad.calls import attention, layouts, normalization
 from fgrad.calls.draws import DRAWS, Keys, MissingKeyError
 from fgrad.calls.fused import FUSED
@@ -30,6 +30,7 @@ from fgrad.calls.operands import (
     Func,
     Kwargs,
     ModelCall,
+    name_of,
     operands,
     requires_grad,
     written,
@@ -99,6 +100,11 @@ interceptions: list[contextlib.AbstractContextManager[None]] = []
 def backward_in_this_thread() -> contextlib.AbstractContextManager[Any]:
     """On a GPU, autograd would call hooks and Functions from a thread of its own, which lacks `running`."""
     return torch.autograd.set_multithreading_enabled(False)
+
+
+def distrust_forward_mode(culprit: str) -> NoReturn:
+    """`jvp` then falls back on reverse mode twice."""
+    raise NotImplementedError(f"The forward AD of {culprit} cannot be trusted.")
 
 
 class Watcher(TorchFunctionMode):
@@ -189,17 +195,33 @@ class Watcher(TorchFunctionMode):
     ) -> Any:
         if func in METADATA:
             return func(*args, **kwargs) if kwargs else func(*args)
-        if isinstance(func, higher_order.Operator):
+        if isinstance(func, library.OPERATORS):
             if func is _torch.custom_function_call and running.function is None:
                 with self:  # its `apply` was bound before fgrad could route it
                     return args[0].apply(*args[1:])
-            if plain := higher_order.spelled_out(func):
+            if isinstance(func, higher_order.Operator) and (plain := higher_order.spelled_out(func)):
                 with self:
                     return plain(*args, **(kwargs or {}))
+            if library.is_foreign(func):
+                return self.call_foreign(func, args, kwargs or {})
         if func is F.l1_loss and (weight := dropped_weight()) is not None:
             with self:
                 return attention.body_of(func)(*args, **(kwargs or {}), weight=weight)
         return self.handle(func, args, kwargs or {})
+
+    def call_foreign(self, operator: Func, args: Args, kwargs: Kwargs) -> Any:
+        """Beyond the first derivative in reverse mode, a library's operator runs as a Function."""
+        tensors = operands(args, kwargs) if torch.is_grad_enabled() else []
+        has_tangent = _torch.forward_mode_is_active() and any(map(forward.has_tangent, tensors))
+        if has_tangent or any(map(requires_grad, tensors)):
+            if any(SMOOTH in watcher.plan for watcher in running.watchers):
+                with self:
+                    if (result := library.as_function(operator, args, kwargs)) is not NotImplemented:
+                        return result
+            if has_tangent:
+                distrust_forward_mode(name_of(operator))
+            self.used_fused_kernel |= SMOOTH not in self.plan
+        return self.handle(operator, args, kwargs)
 
     def handle(self, func: Func, args: Args, kwargs: Kwargs) -> Any:
         if func in STAND_INS:

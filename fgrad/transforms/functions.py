@@ -17,11 +17,11 @@ from torch import Tensor
 from torch.utils.checkpoint import CheckpointFunction, checkpoint
 
 from fgrad import _torch, tree
-from fgrad._torch import higher_order, script
+from fgrad._torch import higher_order, library, script
 from fgrad._torch.patches import Interception
-from fgrad.calls.operands import Func, getter, tensors_in
+from fgrad.calls.operands import Func, getter, operands, tensors_in
 from fgrad.calls.tangents import is_differentiated
-from fgrad.calls.watcher import SMOOTH, interceptions, running
+from fgrad.calls.watcher import SMOOTH, distrust_forward_mode, interceptions, running
 from fgrad.transforms.attach import Tensors, attach
 from fgrad.transforms.batching.watcher import REWRITES, MapWatcher, registers
 from fgrad.transforms.contexts import FunctionContext, as_tuple
@@ -149,6 +149,8 @@ def _on_function(original: Func, function: Any, /, *args: Any, **kwargs: Any) ->
         watcher.backward_code += [function, *(arg for arg in args if not isinstance(arg, Tensor))]
     if function is CheckpointFunction:  # the reentrant kind refuses `autograd.grad`
         return checkpoint(args[0], *args[2:], use_reentrant=False, preserve_rng_state=args[1])
+    if library.is_generated(function) and _torch.current_level() and _torch.forward_mode_is_active():
+        distrust_forward_mode(function.__name__)  # an operator that no mode saw, as in a backward
     is_smooth = False
     for watcher in running.watchers if is_users(function) else ():
         is_smooth |= SMOOTH in watcher.plan
@@ -217,6 +219,10 @@ def _on_compile(original: Func, /, model: Any = None, *args: Any, **kwargs: Any)
 
 
 def _on_script(original: Func, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if running.watchers and _torch.forward_mode_is_active():
+        for name in script.foreign_operators(function):
+            if any(map(is_differentiated, operands(args, kwargs))):
+                distrust_forward_mode(name)
     with _torch.functions_unwatched():
         for position, name in script.written_arguments(function) if running.watchers else ():
             for target in tensors_in([args[position] if position < len(args) else kwargs.get(name)]):
