@@ -45,9 +45,13 @@ def raw(tensor: Tensor) -> Tensor:
     return tensor
 
 
+def is_mapped(tensor: Tensor) -> bool:
+    return any(map(functorch.is_batchedtensor, layers(tensor)))
+
+
 def outside_derivatives(tensor: Tensor) -> Tensor | None:
     """The plain values of a tensor under some level, unless it is mapped."""
-    if current_level() is None or any(functorch.is_batchedtensor(layer) for layer in layers(tensor)):
+    if current_level() is None or is_mapped(tensor):
         return None
     with functions_unwatched(), Suspension(1):
         return raw(tensor).detach().requires_grad_(tensor.requires_grad)
@@ -55,7 +59,7 @@ def outside_derivatives(tensor: Tensor) -> Tensor | None:
 
 def is_readable(tensor: Tensor) -> bool:
     """Whether Python can branch on the tensor's values at no risk."""
-    if is_tracing() or any(functorch.is_batchedtensor(layer) for layer in layers(tensor)):
+    if is_tracing() or is_mapped(tensor):
         return False
     return type(raw(tensor)) in (Tensor, nn.Parameter) and not tensor.is_meta
 
@@ -225,6 +229,19 @@ def outside_checkpoints() -> Iterator[None]:
 
 def saves_through_hooks() -> bool:
     return _C._autograd._top_saved_tensors_default_hooks(False) is not None
+
+
+def saving_copies() -> contextlib.AbstractContextManager[None]:
+    """Autograd's kernels save copies, so that the tensors may be overwritten. Not inside `torch.func`."""
+
+    def copy(tensor: Tensor) -> Tensor:
+        # The level that saves it restores its own graph. Those further out must see the copy being made.
+        with functions_unwatched(), torch.enable_grad(), forward_mode(True), _C._AutoDispatchBelowAutograd():
+            return tensor.clone()
+
+    if not _C._autograd._saved_tensors_hooks_is_enabled():
+        return contextlib.nullcontext()
+    return torch.autograd.graph.saved_tensors_hooks(copy, lambda tensor: tensor)
 
 
 wrap_for_grad = functorch._wrap_for_grad

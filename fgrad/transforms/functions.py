@@ -24,24 +24,37 @@ from fgrad.calls.tangents import is_differentiated
 from fgrad.calls.watcher import SMOOTH, distrust_forward_mode, interceptions, running
 from fgrad.transforms.attach import Tensors, attach
 from fgrad.transforms.batching.watcher import REWRITES, MapWatcher, registers
+from fgrad.transforms.closures import Closures
 from fgrad.transforms.contexts import FunctionContext, as_tuple
 from fgrad.transforms.flex import flex_attention
 from fgrad.transforms.observing import Observe, is_users
-from fgrad.transforms.second_order import Call
+from fgrad.transforms.second_order import NEAR, Call
 
 # ---------------------------------------------------------------- the user's Functions
 
 
 class _Context(FunctionContext):
     def mark_dirty(self, *tensors: Tensor) -> None:
-        _give_up("runs an autograd.Function that writes to its input")
+        _give_up("runs an autograd.Function that writes to its input", "Write to a clone")
 
 
-def _give_up(what: str) -> None:
+def _give_up(what: str, remedy: str) -> None:
     for watcher in reversed(running.watchers):
         if isinstance(watcher, MapWatcher):
             watcher.give_up(what)
-    raise RuntimeError(f"The code {what}, which nested transforms do not support. Write to a clone instead.")
+    raise RuntimeError(f"The code {what}, which nested transforms do not support. {remedy} instead.")
+
+
+def _check_hidden(function: Any, kept: Sequence[Any], args: Sequence[Any]) -> None:
+    """Tensors inside objects and closures are not passed to backward, so they outlive their transform."""
+    if _torch.forward_mode_is_active() and any(map(_torch.is_wrapped, Closures(kept, NEAR).tensors)):
+        distrust_forward_mode(function.__name__)
+    own = [leaf for leaf in kept if not any(leaf is arg for arg in args)]
+    if any(map(_torch.is_mapped, Closures(own, NEAR).tensors)):
+        _give_up(
+            f"runs {function.__name__}, an autograd.Function that keeps tensors in an object or a closure",
+            "Use save_for_backward",
+        )
 
 
 def _emulate(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], is_smooth: bool) -> Any:
@@ -73,6 +86,7 @@ def _emulate(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], is_sm
     kept, layout = tree.flatten((vars(ctx), call and call.args))
     saved = [leaf for leaf in kept if isinstance(leaf, Tensor)]
     statics = [(isinstance(leaf, Tensor), None if isinstance(leaf, Tensor) else leaf) for leaf in kept]
+    _check_hidden(function, [leaf for _, leaf in statics], args)
     node, call = _HookNode(), call and dataclasses.replace(call, args=())
 
     def backward(tensors: Tensors, grads: Tensors) -> list[Tensor | None]:

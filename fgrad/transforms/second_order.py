@@ -7,8 +7,8 @@ outside autograd. It drops those paths without a word, even that of `once_differ
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, NoReturn
 
 import numpy as np
@@ -16,16 +16,32 @@ import torch
 from torch import Tensor
 
 from fgrad import _torch, random, tree
-from fgrad._torch import graph
+from fgrad._torch import graph, library
 from fgrad.calls.draws import Keys
-from fgrad.calls.operands import TO_NUMPY, Args, Func, Kwargs, getter, operands, spellings
+from fgrad.calls.operands import (
+    TO_NUMPY,
+    Args,
+    Func,
+    Kwargs,
+    getter,
+    map_tensors,
+    operands,
+    setter,
+    spellings,
+    tensors_in,
+    written,
+)
 from fgrad.calls.tangents import is_differentiated
 from fgrad.calls.watcher import SMOOTH, Outcome, Watcher
 from fgrad.errors import tolerating
+from fgrad.transforms.closures import Closures
 from fgrad.transforms.contexts import FunctionContext, as_tuple
 
-_DETACHES = frozenset([getter("data"), *spellings("detach")])
-_TO_PYTHON = TO_NUMPY | {*spellings("item", "tolist", "__float__", "__complex__", "data_ptr")}
+_DETACHES = frozenset([getter("data"), *spellings("detach", "detach_")])
+_TO_PYTHON = TO_NUMPY | {*spellings("item", "tolist", "__float__", "__complex__", "tensor", "new_tensor")}
+_TO_KERNEL = frozenset([Tensor.data_ptr, setter("data")])
+_ACCUMULATES = frozenset([Tensor.backward, torch.autograd.backward])
+NEAR = 1000  # objects that a ctx can reach
 
 
 @dataclass(frozen=True)
@@ -52,93 +68,194 @@ class Call:
         inputs, vectors = _differentiated(self.args), _differentiated(cotangents)
         if graph.is_once_differentiable(self.function):
             return self._refused(found, inputs + vectors)
-        if inputs:
-            redone = None
-            with tolerating():
-                redone = self._redone(found, cotangents, inputs)
-            found = self._refused(found, inputs) if redone is None else redone
-        return tuple(self._refused([r], vectors)[0] if _is_cut_off(r, vectors) else r for r in found)
+        if not (inputs or vectors):
+            return tuple(found)
+        redone = None if inputs else found  # should the code fail when it runs again
+        with tolerating():
+            redone = self._redone(found, cotangents, inputs + vectors)
+        if redone is not None:
+            return tuple(self._refused([r], vectors)[0] if _is_cut_off(r, vectors) else r for r in redone)
+        if not inputs:
+            return self._refused(found, vectors)
+        with _torch.functions_unwatched():  # the derivative by the cotangents may still be had
+            fixed = replace(self, args=tuple(a.detach() if isinstance(a, Tensor) else a for a in self.args))
+        return self._refused(fixed.differentiable(found, cotangents), inputs)
 
     def _redone(
-        self, found: Sequence[Any], cotangents: Sequence[Tensor | None], inputs: list[Tensor]
+        self, found: Sequence[Any], cotangents: Sequence[Tensor | None], links: list[Tensor]
     ) -> Sequence[Any] | None:
-        """From a forward that autograd follows. None if it cannot."""
-        watcher, args, ctx = _Transparent(_TO_PYTHON), _copies(self.args), self._context()
-        with self.autocast:
-            outputs = watcher.run(lambda: as_tuple(ctx.run_forward(self.function, args, self.kwargs)))
-        assert not isinstance(outputs, Outcome)
-        kept, structure = tree.flatten(vars(ctx))
-        known = {*map(id, tree.leaves((args, self.kwargs))), *map(id, outputs)}
-        between = [leaf for leaf in kept if id(leaf) not in known]
-        if watcher.has_escaped and any(map(_holds_reals, between)):
+        """From a forward and a backward that autograd follows. None if it cannot."""
+        saved = self._forward(watcher := _Transparent())
+        if watcher.has_written:  # a forward is free to overwrite what autograd would save
+            saved = self._forward(watcher := _Transparent(saves_copies=True))
+        if saved is None:
             return None
+        if not (saved.is_differentiated or watcher.has_escaped or _differentiated(cotangents)):
+            return found
+        redone = self._backward(watcher, saved, found, cotangents, links)
+        if redone is None:
+            return None
+        if watcher.has_escaped:  # harmless only if other numbers there give the same gradient
+            nudging = _Transparent(nudges=True)
+            other = self._forward(nudging)
+            nudged = other and self._backward(nudging, other, found, cotangents, links)
+            if not (nudged and _agree(redone, nudged, exactly=True)):
+                return None
+        if not watcher.has_drawn and _agree(found, redone):
+            return redone
+        # With other numbers than at first, it only tells whether torch has missed anything.
+        return None if saved.has_intermediates or watcher.has_detached else found
+
+    def _forward(self, watcher: _Transparent) -> _Saved | None:
+        args, ctx = _copies(self.args), FunctionContext(needs_input_grad=self.needs)
+        before = Closures([args, self.kwargs, self.function.backward], NEAR).objects
+        with self.autocast:
+            outputs = watcher.follow(lambda: ctx.run_forward(self.function, args, self.kwargs))
+        kept, structure = tree.flatten(vars(ctx))
         by_rule = {id(output): n for n, output in enumerate(outputs) if id(output) not in ctx.fgrad_constants}
+        by_rule = {
+            id(leaf): by_rule[id(leaf)] for leaf in kept if isinstance(leaf, Tensor) and id(leaf) in by_rule
+        }
         by_rule = {identity: n for identity, n in by_rule.items() if identity not in map(id, args)}
-        is_missed = bool(
-            _differentiated([leaf for leaf in kept if id(leaf) not in {*map(id, args), *by_rule}])
-        )
-        if watcher.has_drawn:  # other numbers than at first
-            return None if is_missed else found
-        if any(isinstance(leaf, Tensor) and id(leaf) in by_rule for leaf in kept):
+        # Also what it keeps in objects, closures and globals.
+        held, known = Closures([*kept, self.function.backward], NEAR).objects, {*map(id, before), *by_rule}
+        between = [item for item in held if id(item) not in known]
+        if watcher.has_run_kernel and any(map(_holds_reals, between)):
+            return None
+        if by_rule and not watcher.has_drawn:
             with self.autocast:
                 results = as_tuple(self.function.apply(*_copies(self.args), **self.kwargs))
             kept = [results[by_rule[id(leaf)]] if id(leaf) in by_rule else leaf for leaf in kept]
-        if not _differentiated(kept):
-            return found
+        return _Saved(
+            FunctionContext(**structure.unflatten(kept)),
+            outputs,
+            [n for n in by_rule.values() if len(outputs) > 1 and is_differentiated(outputs[n])],
+            bool(_differentiated([*kept, *held])),
+            bool(_differentiated(between)),
+        )
 
+    def _backward(
+        self,
+        watcher: _Transparent,
+        saved: _Saved,
+        found: Sequence[Any],
+        cotangents: Sequence[Tensor | None],
+        links: list[Tensor],
+    ) -> list[Any] | None:
+        vectors = [
+            torch.zeros_like(output)
+            if v is None and isinstance(output, Tensor) and saved.ctx.fgrad_wants_zeros
+            else v
+            for v, output in zip(cotangents, saved.outputs, strict=False)
+        ]
         # Every part of a backward that autograd follows then gives a result with a graph.
-        vectors = [v if v is None or is_differentiated(v) else _linked(v, inputs) for v in cotangents]
-        watcher, ctx = _Transparent(TO_NUMPY, is_backward=True), FunctionContext(**structure.unflatten(kept))
-        redone = watcher.run(lambda: as_tuple(self.function.backward(ctx, *vectors)))
-        assert not isinstance(redone, Outcome)
-        pairs = [(old, new) for old, new in zip(found, redone, strict=False) if isinstance(old, Tensor)]
-        if watcher.has_escaped or any(_is_cut_off(new, _differentiated(vectors)) for _, new in pairs):
+        vectors = [v if v is None else _linked(v, links) for v in vectors]
+        watcher.is_backward, watcher.has_run_kernel, watcher.has_detached = True, False, False
+        redone = watcher.follow(lambda: self.function.backward(saved.ctx, *vectors))
+        pairs = list(zip(found, redone, strict=False))
+        given = _differentiated(vectors)
+        if watcher.has_run_kernel or any(
+            isinstance(old, Tensor) and _is_cut_off(new, given) for old, new in pairs
+        ):
             return None
-        if not is_missed:
-            return found
-        if not all(_agree(old, new.sum_to_size(old.shape).to(old.dtype)) for old, new in pairs):
+        watcher.read.update(map(id, redone))
+        # An intermediate that forward returns only to save it has no rule.
+        if any(vectors[n] is not None and id(vectors[n]) not in watcher.read for n in saved.among_outputs):
             return None
         return [
-            new.sum_to_size(old.shape).to(old.dtype) if isinstance(old, Tensor) else old
-            for old, new in zip(found, redone, strict=False)
+            new.sum_to_size(old.shape).to(old.dtype) if isinstance(old, Tensor) else old for old, new in pairs
         ]
-
-    def _context(self) -> FunctionContext:
-        return FunctionContext(needs_input_grad=self.needs)
 
     def _refused(self, found: Sequence[Any], links: list[Tensor]) -> tuple[Any, ...]:
         """The same values, whose derivative by any of the links is an error."""
-        name = self.function.__name__
+        name = self.function.__name__  # as a factor, the refusal outlasts a derivative by the cotangents
         return tuple(
-            r + _Refusal.apply(name, torch.zeros_like(r), *links) if links and isinstance(r, Tensor) else r
+            r * _Refusal.apply(name, r.new_ones(()), *links) if links and isinstance(r, Tensor) else r
             for r in found
         )
 
 
-class _Transparent(Watcher):
-    """Notes where values leave autograd. It ignores a forward's `detach` and `no_grad`, as torch does."""
+@dataclass(frozen=True)
+class _Saved:
+    """By a forward that autograd has followed."""
 
-    def __init__(self, exits: frozenset[Func], is_backward: bool = False) -> None:
+    ctx: FunctionContext
+    outputs: tuple[Any, ...]
+    among_outputs: list[int]  # which of several outputs are saved
+    is_differentiated: bool
+    has_intermediates: bool
+
+
+class _Transparent(Watcher):
+    """Lets autograd see through `detach` and `no_grad`, and notes where values leave it all the same.
+
+    With `nudges`, Python and NumPy get slightly other values.
+    """
+
+    def __init__(self, nudges: bool = False, saves_copies: bool = False) -> None:
         super().__init__([], {SMOOTH}, Keys(random.key(0)))
-        self._exits, self._is_backward, self.has_escaped = exits, is_backward, False
+        self._nudges, self._saves_copies, self.is_backward = nudges, saves_copies, False
+        self.has_escaped = self.has_run_kernel = self.has_detached = self.has_written = False
+        self.read: set[int] = set()  # by backward
 
     @property
     def has_drawn(self) -> bool:
         return bool(self.keys and self.keys.drawn)
 
-    def call(self, func: Func, args: Args, kwargs: Kwargs) -> Any:
-        if func in self._exits and _holds_reals(args[0]):
-            with torch.enable_grad():
-                self.has_escaped |= self._is_backward or is_differentiated(args[0])
-            return func(args[0].detach(), *args[1:], **kwargs)
-        if self._is_backward or not (tensors := operands(args, kwargs)):
-            return super().call(func, args, kwargs)
-        if func in _DETACHES:
-            return args[0]
-        with torch.set_grad_enabled("out" not in kwargs), _torch.forward_mode("out" not in kwargs):
-            result = super().call(func, args, kwargs)
-        self.has_escaped |= "out" in kwargs and bool(_differentiated(tensors))
+    def follow(self, function: Callable[[], Any]) -> tuple[Any, ...]:
+        result = self.run(function)
+        assert not isinstance(result, Outcome)
+        return as_tuple(result)
+
+    def call_foreign(self, operator: Func, args: Args, kwargs: Kwargs) -> Any:
+        with torch.enable_grad(), _torch.forward_mode(True):
+            if not _differentiated(operands(args, kwargs)):
+                return self.handle(operator, args, kwargs)
+            with self:
+                result = library.as_function(operator, args, kwargs)
+            if result is NotImplemented:
+                args, kwargs = map_tensors(Tensor.detach, (args, kwargs))
+                result = operator(*args, **kwargs)
+            reals = list(filter(_holds_reals, tensors_in([result])))
+            self.has_run_kernel |= result is None or not all(map(is_differentiated, reals))
         return result
+
+    def call(self, func: Func, args: Args, kwargs: Kwargs) -> Any:
+        if func in _ACCUMULATES:
+            raise RuntimeError("Its backward would run on through the caller's graph.")
+        if not (tensors := operands(args, kwargs)):
+            return super().call(func, args, kwargs)
+        if self.is_backward:
+            self.read.update(map(id, tensors))
+        had_grad = torch.is_grad_enabled()
+        with torch.enable_grad(), _torch.forward_mode(True):
+            varies = bool(_differentiated(tensors))
+            self.has_detached |= varies and (func in _DETACHES or not had_grad)
+            if func in _DETACHES:
+                return args[0].view_as(args[0])
+            if func in _TO_PYTHON or (func is torch.as_tensor and isinstance(args[0], (list, tuple))):
+                return super().call(func, map_tensors(self._escaping, args), kwargs)
+            if func is torch.autograd.grad:
+                kwargs = kwargs | {"create_graph": True, "retain_graph": True}
+            if kwargs.get("out") is None and func not in _TO_KERNEL:
+                self.has_written |= varies and bool(written(func, args, kwargs))
+                with _torch.saving_copies() if self._saves_copies else contextlib.nullcontext():
+                    return super().call(func, args, kwargs)
+        self.has_run_kernel |= varies
+        with torch.no_grad(), _torch.forward_mode(False):
+            return super().call(func, args, kwargs)
+
+    def _escaping(self, tensor: Tensor) -> Tensor:
+        varies = is_differentiated(tensor) or (self.has_run_kernel and _holds_reals(tensor))
+        self.has_escaped |= varies
+        return _nudged(tensor.detach()) if varies and self._nudges else tensor.detach()
+
+
+def _nudged(values: Tensor) -> Tensor:
+    """By steps that differ and survive rounding. Signs and a bound of 1 stay, since code asserts them."""
+    steps = (torch.arange(values.numel(), device=values.device).view(values.shape).sin() + 3) / 256
+    outwards = torch.where(values.real < 0, -steps, steps)
+    return torch.where(values.abs() < 0.5, values + outwards, values * (1 - steps)).to(values.dtype)
 
 
 def _copies(args: Args) -> Args:
@@ -152,15 +269,15 @@ def _differentiated(values: Sequence[Any]) -> list[Tensor]:
 def _holds_reals(value: Any) -> bool:
     if isinstance(value, Tensor):
         return value.is_floating_point() or value.is_complex()
-    return (
-        isinstance(value, (float, complex, np.ndarray, np.inexact)) and np.asarray(value).dtype.kind in "fc"
-    )
+    return isinstance(value, (np.ndarray, np.inexact)) and value.dtype.kind in "fc"
 
 
-def _linked(vector: Tensor, inputs: Sequence[Tensor]) -> Tensor:
-    """The same values, with a derivative of zero by the inputs."""
+def _linked(vector: Tensor, links: Sequence[Tensor]) -> Tensor:
+    """A copy that is differentiated, if only with a derivative of zero by the links."""
+    if is_differentiated(vector):
+        return vector.clone()
     never = torch.zeros((), dtype=torch.bool, device=vector.device)
-    return vector + torch.where(never, inputs[0].sum().real, 0).to(vector)
+    return vector + torch.where(never, links[0].sum().real, 0).to(vector)
 
 
 def _is_cut_off(result: Any, vectors: Sequence[Tensor]) -> bool:
@@ -170,19 +287,26 @@ def _is_cut_off(result: Any, vectors: Sequence[Tensor]) -> bool:
     return not (is_readable and not result.any() and any(v.any() for v in vectors))  # a plain zero
 
 
-def _agree(first: Tensor, second: Tensor) -> bool:
-    if not (_torch.is_readable(first) and _torch.is_readable(second) and first.numel()):
-        return True
-    tolerance = torch.finfo(first.dtype).eps ** 0.5 * first.detach().nan_to_num(0, 0, 0).abs().max()
-    return not ((first - second).abs() > tolerance).any()
+def _agree(firsts: Sequence[Any], seconds: Sequence[Any], exactly: bool = False) -> bool:
+    """Over all examples, if they are mapped. Without values, only `exactly` is in doubt."""
+    for first, second in zip(firsts, seconds, strict=False):
+        if not (isinstance(first, Tensor) and first.numel()):
+            continue
+        first, second = first.detach(), second.detach()
+        tolerance = 0 if exactly else torch.finfo(first.dtype).eps ** 0.5 * first.abs().nan_to_num(0, 0).max()
+        differs = _torch.raw(((first - second).abs() > tolerance) | (first.isnan() != second.isnan()))
+        with _torch.functions_unwatched(), _torch.Suspension(1):
+            if differs.any() if _torch.is_readable(differs) else exactly:
+                return False
+    return True
 
 
 class _Refusal(torch.autograd.Function):
     generate_vmap_rule = True
 
     @staticmethod
-    def forward(name: str, zeros: Tensor, *links: Tensor) -> Tensor:
-        return zeros.clone()
+    def forward(name: str, one: Tensor, *links: Tensor) -> Tensor:
+        return one.clone()
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
