@@ -20,8 +20,8 @@ from fgrad import _torch, tree
 from fgrad._torch import higher_order, library, script
 from fgrad._torch.patches import Interception
 from fgrad.calls.operands import Func, getter, operands, tensors_in
-from fgrad.calls.tangents import is_differentiated
-from fgrad.calls.watcher import SMOOTH, distrust_forward_mode, interceptions, running
+from fgrad.calls.tangents import TangentWatcher, is_differentiated
+from fgrad.calls.watcher import SMOOTH, Watcher, distrust_forward_mode, interceptions, running
 from fgrad.transforms.attach import Tensors, attach
 from fgrad.transforms.batching.watcher import REWRITES, MapWatcher, registers
 from fgrad.transforms.closures import Closures
@@ -155,6 +155,15 @@ def _grad_fn(watcher: MapWatcher, tensor: Tensor) -> Any:
     return vars(tensor).get("fgrad_node", NotImplemented)
 
 
+def _keeps_own_jvp(function: Any) -> bool:
+    """Not where the tangent is differentiated again: to that rule too, what forward saves is a constant."""
+    if not _torch.forward_mode_is_active() or function.jvp is torch.autograd.Function.jvp:
+        return False
+    levels = [type(watcher) for watcher in running.watchers if type(watcher) in (Watcher, TangentWatcher)]
+    has_backward = function.backward is not torch.autograd.Function.backward
+    return not (is_users(function) and has_backward and TangentWatcher in levels[1:])
+
+
 def _on_function(original: Func, function: Any, /, *args: Any, **kwargs: Any) -> Any:
     if not running.watchers:
         return original(*args, **kwargs)
@@ -169,9 +178,7 @@ def _on_function(original: Func, function: Any, /, *args: Any, **kwargs: Any) ->
     for watcher in running.watchers if is_users(function) else ():
         is_smooth |= SMOOTH in watcher.plan
         watcher.used_fused_kernel |= SMOOTH not in watcher.plan
-    has_own_rules = function.vmap is not torch.autograd.Function.vmap or (
-        _torch.forward_mode_is_active() and function.jvp is not torch.autograd.Function.jvp
-    )
+    has_own_rules = function.vmap is not torch.autograd.Function.vmap or _keeps_own_jvp(function)
     if _torch.current_level() is None or (has_own_rules and _torch.has_setup_context(function)):
         with contextlib.ExitStack() as stack:
             if is_smooth:
