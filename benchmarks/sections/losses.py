@@ -31,10 +31,10 @@ def weighted(name: str, options: Options) -> list[Cell]:
         output = apply(params | frozen, x)
         if y.ndim == 1:
             return F.cross_entropy(output, y, class_weights if is_weighted else None)
-        total = F.cross_entropy(
-            output.logits.flatten(0, 1), y.flatten(), reduction="mean" if is_weighted else "sum"
+        losses = F.cross_entropy(
+            output.logits.flatten(0, 1), y.flatten(), reduction="mean" if is_weighted else "none"
         )
-        return total if is_weighted else total / y.numel()
+        return losses if is_weighted else losses.mean()
 
     def scores(is_weighted: bool, method: str) -> Tensor:
         function = functools.partial(loss, is_weighted)
