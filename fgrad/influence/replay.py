@@ -106,7 +106,7 @@ def schedule(
             f"The schedule lacks {missing}. Pass epochs=, batch_size= and a key= from fgrad.random.key(seed) "
             "to shuffle by; or pass batches=, with the indices of each step."
         )
-    return Epochs(data.sampling, epochs, batch_size, key, data.drops_last)
+    return Epochs(data.sampling, epochs, batch_size, key, data.drops_last and batch_size == data.batch_size)
 
 
 def _checked_batches(batches: Iterable[Any], size: int) -> tuple[Tensor, ...]:

@@ -154,26 +154,21 @@ def test_a_value_of_nan_with_a_gradient_keeps_it():
     assert_close(scores(fit(loss, W, data, method="dot")), by_definition(loss, data, [3]))
 
 
-@pytest.mark.parametrize("head", [cox, lambda w, x, y: (x @ w - y[:, None]).square().mean().sqrt()])
-def test_the_columns_of_a_batch_come_from_one_pass(head):
-    apply, params, _ = fgrad.nn.make_functional(
-        torch.nn.Sequential(torch.nn.Linear(4, 12), torch.nn.Tanh(), torch.nn.Linear(12, 1)).double()
-    )
-    data, calls = (DATA[0], (DATA[1] > 0).double()), []
+def test_the_columns_of_a_batch_come_from_one_pass():
+    apply, params, _ = fgrad.nn.make_functional(torch.nn.Linear(4, 3, bias=False).double())
+    data, calls = (DATA[0][:7], (DATA[1][:7] > 0).double()), []
 
-    def loss(params, x, y):
+    def loss(params, x, events):
         calls.append(len(x))
-        return head(torch.ones(1, 1).double(), apply(params, x), y)
+        return cox(W[1:], apply(params, x), events)
 
-    def measure(params, x, y):
-        return apply(params, x).sum()
+    def objective(weight):
+        return sum(loss({"weight": weight}, *(t[rows] for t in data)) for rows in (range(4), range(4, 7))) / 2
 
-    fitted = fit(loss, params, data, damping=0.1, batch_size=10)
-    assert "kernel" in repr(fitted)
-    by_products = fit(loss, params, data, damping=0.1, batch_size=10, method="cg", tolerance=1e-12)
-    assert_close(fitted.scores(QUERIES, measure), by_products.scores(QUERIES, measure), 1e-8)
-    matrix = fgrad.curvature.ggn(loss, params, data)
-    matrix.diagonal()
+    matrix = fgrad.curvature.ggn(loss, params, data, batch_size=4)
+    # The model is linear and the loss convex, so the two matrices agree.
+    hessian = torch.autograd.functional.hessian(objective, params["weight"]).reshape(12, 12)
+    assert_close(matrix.diagonal()["weight"].flatten(), hessian.diagonal())
     calls.clear()
     matrix.diagonal()
     assert len(calls) < 8

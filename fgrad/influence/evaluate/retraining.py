@@ -299,7 +299,7 @@ class Trainer:
                 order = vmap(shuffled, in_axes=(0, None))(keys, epoch).cpu()
             order = order[kept.gather(1, order)].reshape(len(kept), -1)
             loader, size = self._source.loader, self._batch_size
-            if loader and loader.drops_last and size:
+            if loader and loader.drops_last and size and size == loader.own_batch_size:
                 order = order[:, : max(order.shape[1] // size, 1) * size]
             if order.numel():
                 yield from order.to(self._device).split(self._batch_size or order.shape[1], 1)
