@@ -8,8 +8,8 @@ import itertools
 import random
 import sys
 import threading
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -17,6 +17,8 @@ from torch import Tensor
 
 from fgrad.calls.watcher import running
 from fgrad.transforms.closures import children, is_library
+
+T = TypeVar("T")
 
 _NEAR = 2000  # objects
 _ENDS = frozenset([type(None), bool, int, float, str, Tensor, torch.nn.Parameter])
@@ -61,6 +63,34 @@ class Generators:
             shared.append((module, _remembered_state(module, legacy, module.get_bit_generator())))
         seeded = (item for item in self._own if not isinstance(item, random.SystemRandom))
         return shared + [(generator, _state(generator)) for generator in seeded]
+
+
+class Draws:
+    """Finds out whether code that reaches only `roots` draws each time that it runs."""
+
+    def __init__(self, roots: Iterable[Any]) -> None:
+        self._reachable = nearby(roots)
+
+    def generators(self) -> Generators:
+        return Generators(self._reachable)
+
+    def may_have_drawn(self, since: Generators) -> bool:
+        return bool(since.drawn_from())
+
+    def attempt(self, run: Callable[[], T]) -> tuple[T | None, str | None]:
+        """The result, or else the name of a generator. Then the draws are taken back."""
+        at_first = self.generators()
+        result = run()
+        if not self.may_have_drawn(at_first):
+            return result, None
+        # An import moves generators too, but only once. So does code that sets the seed itself.
+        del result
+        generators = self.generators()
+        result = run()
+        if not (name := generators.drawn_from()):
+            return result, None
+        at_first.rewind()
+        return None, name
 
 
 def nearby(roots: Iterable[Any]) -> list[Any]:

@@ -8,12 +8,12 @@ import types
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, TypeVar, cast
 
 from fgrad.calls.watcher import Outcome, Plan, Restart
 from fgrad.transforms.axes import Batch, Indices
 from fgrad.transforms.batching.watcher import Promote, Split, Unsupported
-from fgrad.transforms.generators import Generators, nearby
+from fgrad.transforms.generators import Draws
 
 T = TypeVar("T")
 
@@ -41,13 +41,14 @@ def cover(
     in_loop: Callable[[Indices], T],
     *,
     loop_is_cheap: bool = True,
+    may_share_draws: bool = False,
 ) -> Coverage[T]:
     """Run `together` on groups of examples, and `in_loop` on all that it cannot serve.
 
     The loop is the truth, so an error is the user's only if the loop raises it too. Unless `loop_is_cheap`,
     a vectorised pass over a single example is preferred to it.
     """
-    reachable = nearby([function, *batch.objects])
+    draws = None if may_share_draws else Draws([function, *batch.objects])
     function = lasting(function)
     plan = _remembered_plan(function)
     done: Coverage[T] = Coverage()
@@ -69,7 +70,7 @@ def cover(
 
     while pending:
         group = pending.pop()
-        outcome = _without_draws(functools.partial(attempt, group), reachable)
+        outcome = _without_draws(functools.partial(attempt, group), draws) if draws else attempt(group)
         if not isinstance(outcome, Outcome):
             done.groups.append(group)
             done.results.append(outcome)
@@ -114,20 +115,12 @@ def cover(
     return done
 
 
-def _without_draws(attempt: Callable[[], T | Outcome], reachable: list[Any]) -> T | Outcome:
+def _without_draws(attempt: Callable[[], T | Outcome], draws: Draws) -> T | Outcome:
     """All examples of a pass would share what it draws from NumPy or `random`."""
-    at_first = Generators(reachable)
-    outcome = attempt()
-    if not at_first.drawn_from():
-        return outcome
-    # An import moves generators too, but only once. So does code that sets the seed itself.
-    del outcome
-    generators = Generators(reachable)
-    outcome = attempt()
-    if not (name := generators.drawn_from()):
-        return outcome
-    at_first.rewind()
-    return Unsupported(f"it draws from {name}. Draw with fgrad.random, from a key for each example")
+    outcome, name = draws.attempt(attempt)
+    if name:
+        return Unsupported(f"it draws from {name}. Draw with fgrad.random, from a key for each example")
+    return cast("T | Outcome", outcome)
 
 
 def lasting(function: object) -> object:

@@ -10,11 +10,12 @@ import torch
 from torch import Tensor
 
 from fgrad import tree
-from fgrad.transforms.axes import check_count
+from fgrad.transforms.axes import Batch, check_count
+from fgrad.transforms.generators import Draws
 from fgrad.transforms.grad import Argnums, MarkedCall, check_callable, grad, transformed
-from fgrad.transforms.linear import flat_function, floating_leaves, jvp, pull_back, push_forward
+from fgrad.transforms.linear import flat_function, floating_leaves, jvp, linearized, pull_back, push_forward
 from fgrad.transforms.reverse import has_gradient, map_tensor_leaves
-from fgrad.transforms.vmap import vmap
+from fgrad.transforms.vmap import map_over, warn_of_loop
 from fgrad.tree.core import Tree, describe
 from fgrad.tree.display import place
 from fgrad.tree.filters import FilterLike
@@ -77,12 +78,26 @@ def jacfwd(
         call = MarkedCall(args, kwargs, argnums, wrt)
         _require_real(call.marked, "jacfwd needs real arguments", "jacrev")
         function = flat_function(f, call, has_aux)
-        stacks = _over_basis(
-            lambda unit: push_forward(function, call.marked, call.others, unit), call.marked, chunk_size
-        )
+        passes = 0
+
+        def push(unit: Sequence[Tensor]) -> Any:
+            nonlocal passes
+            found = push_forward(function, call.marked, call.others, unit)
+            passes += 1
+            return found
+
+        draws = Draws([f, args, kwargs])
+        at_first = draws.generators()
+        stacks = _over_basis(push, call.marked, chunk_size, may_share_draws=True)
         output, aux = map_tensor_leaves(lambda stack: stack[0], stacks[:2])
+        columns = stacks[2]
+        if passes > 1 and draws.may_have_drawn(at_first) and draws.attempt(lambda: push(call.marked))[1]:
+            # Each chunk, or each turn of the loop, had draws of its own. This way `f` runs once.
+            at_first.rewind()
+            output, aux, linear = linearized(function, call.marked, call.others)
+            columns = _over_basis(linear, call.marked, chunk_size, may_share_draws=True)
         sizes = [tensor.numel() for tensor in call.marked]
-        result = _assembled(output, call, [stack.movedim(0, -1).split(sizes, -1) for stack in stacks[2]])
+        result = _assembled(output, call, [stack.movedim(0, -1).split(sizes, -1) for stack in columns])
         return (result, aux) if has_aux else result
 
     return jacobian
@@ -117,7 +132,13 @@ def hvp(f: Callable[..., Any], primals: Sequence[Tree], tangents: Sequence[Tree]
     return jvp(grad(f, 0 if is_single else range(len(primals))), primals, tangents)[1]
 
 
-def _over_basis(linear: Callable[[list[Tensor]], Any], like: Sequence[Tensor], chunk_size: int | None) -> Any:
+def _over_basis(
+    linear: Callable[[list[Tensor]], Any],
+    like: Sequence[Tensor],
+    chunk_size: int | None,
+    *,
+    may_share_draws: bool = False,
+) -> Any:
     """`linear` of each unit vector, stacked. The vectors are made inside the map, so a chunk at a time."""
     ends = [0, *itertools.accumulate(tensor.numel() for tensor in like)]
     if not ends[-1]:
@@ -130,7 +151,10 @@ def _over_basis(linear: Callable[[list[Tensor]], Any], like: Sequence[Tensor], c
         ]
         return linear(unit)
 
-    return vmap(of_unit, chunk_size=chunk_size)(torch.arange(ends[-1], device=like[0].device))
+    indices = Batch((torch.arange(ends[-1], device=like[0].device),), 0)
+    stacks, loop_reason = map_over(of_unit, indices, chunk_size, may_share_draws=may_share_draws)
+    warn_of_loop(loop_reason)
+    return stacks
 
 
 def _assembled(output: Tree, call: MarkedCall, blocks: Sequence[Sequence[Tensor]]) -> Tree:

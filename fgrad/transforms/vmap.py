@@ -46,11 +46,15 @@ def vmap(
     @transformed(f)
     def mapped(*args: P.args, **kwargs: P.kwargs) -> Any:
         stacked, loop_reason = map_over(f, Batch(args, in_axes, kwargs, may_be_empty=True), chunk_size)
-        if loop_reason:
-            warn(f"vmap ran the plain loop, which is right but slow, because {loop_reason}")
+        warn_of_loop(loop_reason)
         return _place_axes(stacked, out_axes)
 
     return mapped
+
+
+def warn_of_loop(reason: str | None) -> None:
+    if reason:
+        warn(f"vmap ran the plain loop, which is right but slow, because {reason}")
 
 
 class Collector(Watcher):
@@ -75,7 +79,9 @@ class _Collected(MapWatcher):
         return super().handle(func, args, kwargs)
 
 
-def map_over(f: Callable[..., Any], batch: Batch, chunk_size: int | None = None) -> tuple[Tree, str | None]:
+def map_over(
+    f: Callable[..., Any], batch: Batch, chunk_size: int | None = None, *, may_share_draws: bool = False
+) -> tuple[Tree, str | None]:
     """The results stacked on axis 0, and why the loop had to run, if it did."""
     if not batch.size:
         return map_tensor_leaves(lambda tensor: tensor[:0], _alone(f, batch.made_up(), 0)), None
@@ -87,7 +93,9 @@ def map_over(f: Callable[..., Any], batch: Batch, chunk_size: int | None = None)
     results: list[Tree] = []
     loop_reason = None
     for chunk in chunks(batch.size, chunk_size):
-        done = cover(f, batch, chunk, at_once, functools.partial(_in_loop, f, batch))
+        done = cover(
+            f, batch, chunk, at_once, functools.partial(_in_loop, f, batch), may_share_draws=may_share_draws
+        )
         groups += done.groups
         results += done.results
         loop_reason = loop_reason or done.loop_reason

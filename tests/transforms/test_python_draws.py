@@ -2,6 +2,7 @@
 
 import functools
 import random
+import sys
 import threading
 import types
 
@@ -10,6 +11,7 @@ import pytest
 import torch
 
 import fgrad
+from fgrad.transforms.batching.watcher import Unsupported
 from fgrad.transforms.generators import Generators
 
 GLOBAL = np.random.default_rng(0)
@@ -88,3 +90,35 @@ def test_each_single_draw_from_a_global_generator_shows():
             assert generators.drawn_from() is None
             draw()
             assert generators.drawn_from()
+
+
+@pytest.mark.parametrize("name", DRAWS)
+@pytest.mark.parametrize("chunk_size", [None, 1, 2])
+def test_the_columns_of_a_jacobian_share_one_draw(name, chunk_size):
+    def f(x):
+        y = x * DRAWS[name]()
+        return y, y
+
+    for jacobian in fgrad.jacfwd, fgrad.jacrev:
+        found, y = jacobian(f, has_aux=True, chunk_size=chunk_size)(torch.ones(3))
+        torch.testing.assert_close(found, y.diag())
+
+
+def test_second_derivatives_and_the_loop_over_columns_share_one_draw(monkeypatch):
+    def f(x):
+        return (x * x).sum() * np.random.rand() / 2
+
+    def assert_right(second):
+        np.random.seed(0)
+        torch.testing.assert_close(second(torch.ones(3)), torch.eye(3) * np.random.RandomState(0).rand())
+
+    monkeypatch.setattr(threading, "active_count", lambda: 1)
+    assert_right(fgrad.hessian(f, chunk_size=2))
+    assert_right(fgrad.jacfwd(fgrad.grad(f)))
+    assert_right(fgrad.jacfwd(fgrad.jacfwd(f, chunk_size=2), chunk_size=2))
+    assert_right(lambda x: fgrad.vmap(fgrad.linearize(fgrad.grad(f), x)[1])(torch.eye(3)))
+    monkeypatch.setattr(
+        sys.modules[fgrad.vmap.__module__], "together", lambda *_, **__: Unsupported("of this test")
+    )
+    with pytest.warns(fgrad.FgradWarning, match="plain loop"):
+        assert_right(fgrad.jacfwd(fgrad.grad(f)))
