@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, ParamSpec, TypeVar, cast
 
 import torch.utils.checkpoint
 from torch import Tensor
@@ -11,9 +11,11 @@ from torch import Tensor
 from fgrad import _torch
 from fgrad.calls.tangents import is_differentiated
 from fgrad.calls.watcher import guarded, running
+from fgrad.errors import warn
 from fgrad.transforms.attach import Tensors
 from fgrad.transforms.closures import Closures, bound_now
 from fgrad.transforms.custom import with_rules, without_derivative
+from fgrad.transforms.generators import Draws
 from fgrad.transforms.grad import check_callable, transformed
 from fgrad.transforms.layout import Layout
 from fgrad.transforms.linear import pull_back
@@ -50,10 +52,8 @@ def checkpoint(f: Callable[P, T]) -> Callable[P, T]:
 
         if not torch.is_grad_enabled() or _torch.forward_mode_is_active():
             return run(*tensors)
-        if _torch.current_level() is None:
-            result: T = torch.utils.checkpoint.checkpoint(run, *tensors, use_reentrant=False)
-            return result
-        if not any(map(is_differentiated, tensors)) or not _can_rerun_alone(f, layout):
+        is_plain = _torch.current_level() is None
+        if not (is_plain or (any(map(is_differentiated, tensors)) and _can_rerun_alone(f, layout))):
             return run(*tensors)
 
         def backward(saved: Tensors, cotangents: Tensors) -> list[Tensor]:
@@ -63,8 +63,22 @@ def checkpoint(f: Callable[P, T]) -> Callable[P, T]:
 
             return pull_back(of_floats, [t for t in saved if has_gradient(t)], [])[2](cotangents)
 
-        attached: T = with_rules((args, kwargs), without_derivative(call, (args, kwargs)), backward=backward)
-        return attached
+        def forgetting() -> Any:
+            first[:] = [f]
+            if is_plain:
+                return torch.utils.checkpoint.checkpoint(run, *tensors, use_reentrant=False)
+            return with_rules((args, kwargs), without_derivative(call, (args, kwargs)), backward=backward)
+
+        result, generator = Draws([f, args, kwargs]).attempt(forgetting)
+        if not generator:
+            return cast(T, result)
+        # Backward could not repeat the draws: other threads share generators, and some cannot be set back.
+        warn(
+            f"checkpoint saves no memory here, because the function draws from {generator}. Draw outside it "
+            "and pass the values in, or draw with torch."
+        )
+        first[:] = [f]
+        return run(*tensors)
 
     return recomputed
 

@@ -122,3 +122,13 @@ def test_second_derivatives_and_the_loop_over_columns_share_one_draw(monkeypatch
     )
     with pytest.warns(fgrad.FgradWarning, match="plain loop"):
         assert_right(fgrad.jacfwd(fgrad.grad(f)))
+
+
+@pytest.mark.parametrize("name", DRAWS)
+def test_backward_through_a_checkpoint_sees_the_draws_of_forward(name):
+    f = fgrad.checkpoint(lambda x: (x * torch.tensor(DRAWS[name]())).sum())
+    x = torch.ones(1, requires_grad=True)
+    with pytest.warns(fgrad.FgradWarning, match="checkpoint saves no memory"):
+        torch.testing.assert_close(*fgrad.value_and_grad(f)(torch.ones(())))
+        value = f(x)
+    torch.testing.assert_close(torch.autograd.grad(value, x)[0][0], value)
