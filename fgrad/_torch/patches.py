@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import functools
+import operator
 import random
+import sys
 import threading
+import types
 from collections.abc import Callable
 from typing import Any
 
@@ -49,6 +52,21 @@ class Patches:
             self._rows, self._replacements if is_on else self._originals, strict=True
         ):
             setattr(owner, name, value)
+
+
+def seeds_over_entropy(on_seed: Callable[[], None]) -> Patches:
+    """`RandomState(0)` seeds itself from the system, and then overwrites that. `on_seed` is told of the latter."""
+    module = sys.modules.get("numpy.random._mt19937")
+    return _seeds_over_entropy(module, on_seed) if hasattr(module, "operator") else Patches()
+
+
+@functools.cache  # all threads must count on the same
+def _seeds_over_entropy(module: object, on_seed: Callable[[], None]) -> Patches:
+    def index(seed: Any) -> int:
+        on_seed()
+        return operator.index(seed)
+
+    return Patches((module, "operator", lambda real: types.SimpleNamespace(**{**vars(real), "index": index})))
 
 
 class Interception(Patches):

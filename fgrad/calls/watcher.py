@@ -89,6 +89,7 @@ class _Running(threading.local):
         self.function: Any = None  # an `autograd.Function` that fgrad has left to torch
         self.outermost = contextlib.ExitStack()  # lasts as long as the first watcher
         self.seedings = 0  # how often watched code has asked the system for entropy
+        self.last_seeding: object = None  # the instruction that last did
 
 
 running = _Running()

@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import inspect
+import sys
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -18,7 +19,7 @@ from torch.utils.checkpoint import CheckpointFunction, checkpoint
 
 from fgrad import _torch, tree
 from fgrad._torch import higher_order, library, script
-from fgrad._torch.patches import Interception
+from fgrad._torch.patches import Interception, seeds_over_entropy
 from fgrad.calls.operands import Func, getter, operands, tensors_in
 from fgrad.calls.tangents import TangentWatcher, is_differentiated
 from fgrad.calls.watcher import SMOOTH, Watcher, distrust_forward_mode, interceptions, running
@@ -254,6 +255,21 @@ def _on_script(original: Func, function: Any, /, *args: Any, **kwargs: Any) -> A
 
 def _on_entropy() -> None:
     running.seedings += 1
+    if running.watchers:
+        running.last_seeding = _calling_instruction()
+        running.outermost.enter_context(seeds_over_entropy(_on_seed))
+
+
+def _on_seed() -> None:
+    if running.last_seeding == _calling_instruction():  # one call did both, so the entropy is gone
+        running.seedings, running.last_seeding = running.seedings - 1, None
+
+
+def _calling_instruction() -> object:
+    frame = sys._getframe()
+    while frame.f_back and str(frame.f_globals.get("__name__")).partition(".")[0] in ("fgrad", "random"):
+        frame = frame.f_back
+    return frame.f_code, frame.f_lasti
 
 
 higher_order.BY_NAME["flex_attention"] = flex_attention

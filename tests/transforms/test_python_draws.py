@@ -13,6 +13,7 @@ import torch
 import fgrad
 from fgrad.transforms.batching.watcher import Unsupported
 from fgrad.transforms.generators import Generators
+from tests.transforms.test_jit import compiled  # noqa: F401
 
 GLOBAL = np.random.default_rng(0)
 
@@ -31,6 +32,9 @@ DRAWS = {
     "a bound method": functools.partial(np.random.default_rng(1).uniform, 0, 1),
     "a bound method in C": random.Random(1).random,
     "unseeded": lambda: np.random.default_rng().random(),
+    "an unseeded RandomState": lambda: np.random.RandomState(None).rand(),
+    "unseeded beside seeded": lambda: sum(np.random.RandomState(seed).rand() for seed in (0, None, 1)),
+    "unseeded before a seed": lambda: (np.random.RandomState().rand(), np.random.seed(0))[0],
     "an unseeded Random": lambda: random.Random().random(),
     "the system": random.SystemRandom().random,
 }
@@ -132,3 +136,14 @@ def test_backward_through_a_checkpoint_sees_the_draws_of_forward(name):
         torch.testing.assert_close(*fgrad.value_and_grad(f)(torch.ones(())))
         value = f(x)
     torch.testing.assert_close(torch.autograd.grad(value, x)[0][0], value)
+
+
+@pytest.mark.parametrize("seed", [0, [1, 2], np.int64(3)])
+def test_a_seeded_generator_that_is_made_inside_is_no_draw(compiled, seed):  # noqa: F811
+    def f(x):
+        return x + np.random.RandomState(seed).rand() + np.random.RandomState(seed=7).rand()
+
+    x = torch.zeros(4)
+    torch.testing.assert_close(fgrad.vmap(f)(x), f(x))
+    torch.testing.assert_close(fgrad.jit(f)(x), f(x))
+    assert len(compiled) == 1
