@@ -55,7 +55,7 @@ class Patches:
 
 
 def seeds_over_entropy(on_seed: Callable[[], None]) -> Patches:
-    """`RandomState(0)` seeds itself from the system, and then overwrites that. `on_seed` is told of the latter."""
+    """`RandomState(0)` seeds itself from the system, then overwrites that and tells `on_seed`."""
     module = sys.modules.get("numpy.random._mt19937")
     return _seeds_over_entropy(module, on_seed) if hasattr(module, "operator") else Patches()
 

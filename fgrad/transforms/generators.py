@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import ctypes
+import gc
 import itertools
 import random
 import sys
 import threading
-from collections.abc import Callable, Iterable
+import types
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
 import numpy as np
@@ -23,6 +26,8 @@ T = TypeVar("T")
 _NEAR = 2000  # objects
 _ENDS = frozenset([type(None), bool, int, float, str, Tensor, torch.nn.Parameter])
 _CONTAINERS = frozenset([dict, collections.OrderedDict, list, tuple, set])
+_WAITS = frozenset(["start", "wait", "join"])  # of `threading`
+_DELEGATES = frozenset(["concurrent", "multiprocessing", "queue"])
 
 
 class Closed:
@@ -37,11 +42,44 @@ class Generators:
         self._own = [item for item in objects if issubclass(type(item), kinds)]
         self._states = self._current()
         self._seedings = running.seedings
+        self._suspects: set[int] | None = None  # the ids of those that this thread may have moved, if known
+
+    @contextlib.contextmanager
+    def telling_threads_apart(self) -> Iterator[None]:
+        """Slow. A move counts only while code runs that can draw, which that of fgrad and torch cannot."""
+        other: Any = sys.getprofile()
+        if threading.active_count() == 1 or not (other is None or callable(other)):
+            yield
+            return
+        # By their memory, since asking NumPy for a state lets other threads run.
+        holders = {id(generator): _holders(generator) for generator, _ in self._states}
+        suspects = self._suspects = {key for key, own in holders.items() if not own}
+        memory: dict[int, list[Any]] = {}
+
+        def see(frame: types.FrameType, event: str, argument: Any) -> None:
+            suspects.update(key for key, before in memory.items() if before != _memory(holders[key]))
+            memory.clear()
+            if other:
+                other(frame, event, argument)
+            frame = (frame.f_back or frame) if event == "return" else frame
+            package = str(frame.f_globals.get("__name__")).partition(".")[0]
+            if package in _DELEGATES or (package == "threading" and frame.f_code.co_name in _WAITS):
+                self._suspects = None  # another thread may be drawing for this one
+            if package == "random" or not is_library(package, also=("fgrad", "torch", "optree")):
+                memory.update((key, _memory(own)) for key, own in holders.items())
+
+        sys.setprofile(see)
+        try:
+            yield
+        finally:
+            sys.setprofile(other)
 
     def drawn_from(self) -> str | None:
         """The name of one whose state has moved. Another thread, or an import, can move it too."""
         before = {id(generator): state for generator, state in self._states}
         for generator, state in self._current():
+            if self._suspects is not None and id(generator) in before.keys() - self._suspects:
+                continue
             if state is not before.get(id(generator)) and not _are_equal(state, before.get(id(generator))):
                 return _name(generator)
         return "a generator that it seeds from the system" if running.seedings != self._seedings else None
@@ -57,10 +95,9 @@ class Generators:
                 getattr(generator, "bit_generator", generator).state = state
 
     def _current(self) -> list[tuple[Any, Any]]:
-        shared = [(random, _remembered_state(random, vars(random)["getstate"].__self__))]
+        shared = [(random, _remembered_state(random))]
         if module := sys.modules.get("numpy.random"):
-            legacy = module.get_state.__self__
-            shared.append((module, _remembered_state(module, legacy, module.get_bit_generator())))
+            shared.append((module, _remembered_state(module)))
         seeded = (item for item in self._own if not isinstance(item, random.SystemRandom))
         return shared + [(generator, _state(generator)) for generator in seeded]
 
@@ -84,11 +121,14 @@ class Draws:
         if not self.may_have_drawn(at_first):
             return result, None
         # An import moves generators too, but only once. So does code that sets the seed itself.
-        del result
-        generators = self.generators()
-        result = run()
-        if not (name := generators.drawn_from()):
-            return result, None
+        # Another thread can draw in the midst of the user's code, but will hardly do so twice.
+        for _ in range(1 if threading.active_count() == 1 else 2):
+            del result
+            generators = self.generators()
+            with generators.telling_threads_apart():
+                result = run()
+            if not (name := generators.drawn_from()):
+                return result, None
         at_first.rewind()
         return None, name
 
@@ -122,14 +162,28 @@ def nearby(roots: Iterable[Any]) -> list[Any]:
 _last: dict[Any, tuple[Any, Any]] = {}
 
 
-def _remembered_state(module: Any, *holders: Any) -> Any:
+def _remembered_state(module: Any) -> Any:
     """Asking for a state takes as long as a small pass, so it is asked again only if its memory differs."""
-    header = object.__basicsize__
-    memory = [ctypes.string_at(id(item) + header, type(item).__basicsize__ - header) for item in holders]
-    memory.append(getattr(holders[0], "gauss_next", None))  # type: ignore[arg-type]
+    memory = _memory(_holders(module))
     if (last := _last.get(module)) is None or last[0] != memory:
         last = _last[module] = memory, _state(module)
     return last[1]
+
+
+def _holders(generator: Any) -> list[Any]:
+    """The objects whose own memory holds all of its state, if those are known."""
+    if generator is random:
+        return [vars(random)["getstate"].__self__]
+    if isinstance(generator, types.ModuleType):
+        return [generator.get_state.__self__, generator.get_bit_generator()]
+    parts = [generator, *(part for part in gc.get_referents(generator) if isinstance(part, _kinds()))]
+    return parts if all(is_library(type(part).__module__) for part in parts) else []
+
+
+def _memory(holders: list[Any]) -> list[Any]:
+    header = object.__basicsize__
+    memory = [ctypes.string_at(id(item) + header, type(item).__basicsize__ - header) for item in holders]
+    return [*memory, getattr(holders[0], "gauss_next", None)] if holders else []
 
 
 def _kinds() -> tuple[type, ...]:

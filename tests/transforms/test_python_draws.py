@@ -5,6 +5,7 @@ import random
 import sys
 import threading
 import types
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -72,7 +73,7 @@ def test_the_draws_are_the_loops_unless_another_thread_may_have_seen_some(monkey
     monkeypatch.setattr(threading, "active_count", lambda: threads)
     ours, theirs = np.random.default_rng(3), np.random.default_rng(3)
     found = fgrad.vmap(lambda x: x + ours.random())(torch.zeros(4, dtype=torch.float64))
-    assert found.tolist() == theirs.random(6).tolist()[0 if threads == 1 else 2 :][:4]
+    assert found.tolist() == theirs.random(7).tolist()[0 if threads == 1 else 3 :][:4]
 
 
 def test_draws_that_every_example_would_repeat_stay_vectorised():
@@ -134,6 +135,7 @@ def test_backward_through_a_checkpoint_sees_the_draws_of_forward(name):
     x = torch.ones(1, requires_grad=True)
     with pytest.warns(fgrad.FgradWarning, match="checkpoint saves no memory"):
         torch.testing.assert_close(*fgrad.value_and_grad(f)(torch.ones(())))
+    with pytest.warns(fgrad.FgradWarning, match="checkpoint saves no memory"):
         value = f(x)
     torch.testing.assert_close(torch.autograd.grad(value, x)[0][0], value)
 
@@ -147,3 +149,48 @@ def test_a_seeded_generator_that_is_made_inside_is_no_draw(compiled, seed):  # n
     torch.testing.assert_close(fgrad.vmap(f)(x), f(x))
     torch.testing.assert_close(fgrad.jit(f)(x), f(x))
     assert len(compiled) == 1
+
+
+@pytest.fixture
+def prefetcher():
+    """Another thread, which draws whenever torch lets it run."""
+    stop, interval = threading.Event(), sys.getswitchinterval()
+
+    def draw():
+        while not stop.wait(1e-4):
+            random.random(), np.random.rand(), GLOBAL.random()
+
+    thread = threading.Thread(target=draw)
+    sys.setswitchinterval(10)
+    thread.start()
+    yield
+    stop.set()
+    thread.join()
+    sys.setswitchinterval(interval)
+
+
+@pytest.mark.usefixtures("prefetcher")
+def test_the_draws_of_another_thread_do_not_count(compiled):  # noqa: F811
+    def f(x, unused=GLOBAL):
+        return (x @ x).tanh().sum()
+
+    x = torch.randn(4, 200, 200)
+    jitted = fgrad.jit(fgrad.grad(f))
+    for _ in range(3):
+        torch.testing.assert_close(jitted(x), fgrad.grad(fgrad.checkpoint(f))(x))
+    assert len(compiled) == 1
+    torch.testing.assert_close(fgrad.vmap(f)(x), torch.stack(list(map(f, x))))
+
+
+@pytest.mark.usefixtures("prefetcher", "compiled")
+@pytest.mark.filterwarnings("ignore:.*it (draws from|changes|uses the iterator)")
+@pytest.mark.parametrize("name", [*DRAWS, "a helper thread"])
+def test_own_draws_count_beside_those_of_another_thread(name):
+    def by_helper():
+        with ThreadPoolExecutor(1) as pool:
+            return pool.submit(np.random.rand).result()
+
+    draw, x = DRAWS.get(name, by_helper), torch.ones(4, dtype=torch.float64)
+    assert len(fgrad.vmap(lambda x: x * draw())(x).unique()) == 4
+    jitted = fgrad.jit(lambda x: x * draw())
+    assert len({jitted(x[0]).item() for _ in range(4)}) == 4

@@ -36,7 +36,7 @@ class Effects:
 
     def __init__(self, survey: Survey, reachable: Sequence[Any]) -> None:
         self._survey = survey
-        self._generators = Generators([*reachable, *survey.objects])
+        self.generators = Generators([*reachable, *survey.objects])
         logs = [survey.objects[place] for place in survey.logs]
         self._logs = {id(log): (log, len(log)) for log in logs}
         self.observer = Observer(logs)
@@ -53,7 +53,7 @@ class Effects:
     def changes(self) -> list[Change]:
         """All but those to logs that the function never reads."""
         found = [*self._changed_values(), *(change for scope in self._scopes for change in scope.gains())]
-        if generator := self._generators.drawn_from():
+        if generator := self.generators.drawn_from():
             found.append(Change(f"it draws from {generator}. Pass the values in, or a key for fgrad.random"))
         if self.observer.source:
             found.append(Change(f"{self.observer.source}. Read it outside, and pass the value in"))
@@ -80,7 +80,7 @@ class Effects:
         return [n for n in indices if n < len(log)]
 
     def undo(self) -> None:
-        self._generators.rewind()
+        self.generators.rewind()
         for key in self._logs.keys() - self._survey.read_lists:
             self.unlog(key)
         for scope in self._scopes:

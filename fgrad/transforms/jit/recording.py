@@ -202,6 +202,7 @@ class _Run:
             _torch.announced_as_compiling(),
             torch.autograd.set_multithreading_enabled(False),  # or a GPU's backward pass goes unobserved
             self.observer.observing(),
+            self.effects.generators.telling_threads_apart(),
         ):
             self.result = self.tracer.run(function)
         if isinstance(self.result, Outcome):
