@@ -6,6 +6,7 @@ import collections
 import contextlib
 import dis
 import functools
+import gc
 import itertools
 import operator
 import sys
@@ -23,6 +24,7 @@ _MOST_OBJECTS = 100_000  # nearest first, so that a global data set cannot stall
 _ENDS = (type(None), int, float, complex, str, bytes, torch.dtype, torch.device)
 _LIBRARIES = ("fgrad", "torch", "numpy", "transformers", "peft")
 WRAPPERS = (types.MethodType, functools.partial, staticmethod, classmethod, property)
+CACHE: type = type(functools.cache(id))
 _C_METHODS = (types.BuiltinMethodType, types.MethodWrapperType)
 _DEFAULTS = [operator.attrgetter(name) for name in ("__defaults__", "__kwdefaults__")]
 _MODULE_NAMES = ("__name__", "__builtins__", "__package__", "__spec__", "__loader__", "__file__")
@@ -151,6 +153,20 @@ def is_bound_in_c(item: Any) -> bool:
     return isinstance(item, _C_METHODS) and not isinstance(
         item.__self__, (type(None), types.ModuleType, type)
     )
+
+
+def is_users_cache(item: Any) -> bool:
+    return type(item) is CACHE and not is_library(item.__module__)
+
+
+def cached(function: Any) -> dict[int, Any]:
+    """The results that a `functools.cache` holds, by the ids of their keys. Only the collector sees them."""
+    _, *held = gc.get_referents(function)
+    info = function.cache_info()
+    if info.maxsize is None:
+        return {id(key): result for key, result in list(held[0].items())}
+    del held[3 * info.currsize :]  # each entry is a key, a result and a type
+    return dict(zip(map(id, held[::3]), held[1::3], strict=False))
 
 
 def has_dict(kind: type) -> bool:

@@ -5,13 +5,14 @@ from __future__ import annotations
 import collections
 import contextlib
 import ctypes
+import functools
 import gc
 import itertools
 import random
 import sys
 import threading
 import types
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
@@ -19,13 +20,14 @@ import torch
 from torch import Tensor
 
 from fgrad.calls.watcher import running
-from fgrad.transforms.closures import children, is_library
+from fgrad.transforms.closures import CACHE, cached, children, is_library, is_users_cache
 
 T = TypeVar("T")
 
 _NEAR = 2000  # objects
 _ENDS = frozenset([type(None), bool, int, float, str, Tensor, torch.nn.Parameter])
 _CONTAINERS = frozenset([dict, collections.OrderedDict, list, tuple, set])
+_LAZY = frozenset([CACHE, functools.cached_property, types.GeneratorType])
 _WAITS = frozenset(["start", "wait", "join"])  # of `threading`
 _DELEGATES = frozenset(["concurrent", "multiprocessing", "queue"])
 
@@ -38,8 +40,7 @@ class Generators:
     """The global generators and those among `objects`, with the states that they have now."""
 
     def __init__(self, objects: Iterable[Any] = ()) -> None:
-        kinds = _kinds()
-        self._own = [item for item in objects if issubclass(type(item), kinds)]
+        self._own = _among(objects)
         self._states = self._current()
         self._seedings = running.seedings
         self._suspects: set[int] | None = None  # the ids of those that this thread may have moved, if known
@@ -84,6 +85,9 @@ class Generators:
                 return _name(generator)
         return "a generator that it seeds from the system" if running.seedings != self._seedings else None
 
+    def covers(self, objects: Iterable[Any]) -> bool:
+        return set(map(id, self._own)).issuperset(map(id, _among(objects)))
+
     def rewind(self) -> None:
         """Take the draws back, unless there is another thread, which may have got some of them."""
         for generator, state in self._states if threading.active_count() == 1 else ():
@@ -91,7 +95,7 @@ class Generators:
                 generator.setstate(state)
             elif hasattr(generator, "set_state"):
                 generator.set_state(state)
-            else:
+            elif not hasattr(generator, "n_children_spawned"):  # which cannot be set
                 getattr(generator, "bit_generator", generator).state = state
 
     def _current(self) -> list[tuple[Any, Any]]:
@@ -105,14 +109,19 @@ class Generators:
 class Draws:
     """Finds out whether code that reaches only `roots` draws each time that it runs."""
 
-    def __init__(self, roots: Iterable[Any]) -> None:
-        self._reachable = nearby(roots)
+    def __init__(self, roots: Sequence[Any]) -> None:
+        self._roots, self._reachable = roots, nearby(roots)
+        self._may_grow = not _LAZY.isdisjoint(map(type, self._reachable))
 
     def generators(self) -> Generators:
         return Generators(self._reachable)
 
     def may_have_drawn(self, since: Generators) -> bool:
-        return bool(since.drawn_from())
+        """Also from a generator that was made on first use, and so had no state before."""
+        if self._may_grow or since.drawn_from():
+            self._reachable = nearby(self._roots)
+            return bool(since.drawn_from()) or not since.covers(self._reachable)
+        return False
 
     def attempt(self, run: Callable[[], T]) -> tuple[T | None, str | None]:
         """The result, or else the name of a generator. Then the draws are taken back."""
@@ -152,6 +161,10 @@ def nearby(roots: Iterable[Any]) -> list[Any]:
                 level += () if is_library(item.__module__) else (*item.__bases__, *vars(item).values())
             elif isinstance(item, torch.nn.Module):  # the most common by far
                 level += kind, vars(item)
+            elif kind is CACHE:
+                level += (*cached(item).values(), item.__wrapped__) if is_users_cache(item) else ()
+            elif hasattr(kind, "__next__"):  # such as a Python generator, whose variables have no other way
+                level += kind, *itertools.islice(gc.get_referents(item), _NEAR)
             elif not isinstance(item, Closed):
                 level += (child for _, child in itertools.islice(children(item), _NEAR))
             if len(level) > 10 * _NEAR:
@@ -190,12 +203,28 @@ def _kinds() -> tuple[type, ...]:
     # `np.random` is slow to load, and its generators cannot exist before it has.
     if "numpy.random" not in sys.modules:
         return (random.Random,)
-    return random.Random, np.random.Generator, np.random.RandomState, np.random.BitGenerator
+    return (
+        random.Random,
+        np.random.Generator,
+        np.random.RandomState,
+        np.random.BitGenerator,
+        np.random.SeedSequence,
+    )
+
+
+def _among(objects: Iterable[Any]) -> list[Any]:
+    """With their seed sequences, since `spawn` moves nothing else."""
+    kinds = _kinds()
+    found = [item for item in objects if issubclass(type(item), kinds)]
+    seeds = (getattr(getattr(item, "bit_generator", item), "seed_seq", None) for item in found)
+    return found + [seed for seed in seeds if isinstance(seed, kinds)]
 
 
 def _state(generator: Any) -> Any:
     if generator is random or isinstance(generator, random.Random):
         return generator.getstate()
+    if hasattr(generator, "n_children_spawned"):
+        return generator.n_children_spawned
     if hasattr(generator, "get_state"):  # it also holds a spare normal value
         return generator.get_state(legacy=False)
     return getattr(generator, "bit_generator", generator).state

@@ -53,6 +53,9 @@ class _Survey(Survey):
         is_generated = function.__code__.co_filename == "<string>" and function.__name__ in _NO_PART_OF_A_LOSS
         return iter(()) if is_generated else super()._variables(function, label)
 
+    def _reader_of(self, results: dict[int, Any]) -> Step:
+        return lambda _: list(results.values())  # a cache that drops one changes no value
+
     def _shared(self, item: Any) -> Iterable[Any]:
         if not type(item).__module__.startswith("fgrad"):
             return ()

@@ -194,3 +194,41 @@ def test_own_draws_count_beside_those_of_another_thread(name):
     assert len(fgrad.vmap(lambda x: x * draw())(x).unique()) == 4
     jitted = fgrad.jit(lambda x: x * draw())
     assert len({jitted(x[0]).item() for _ in range(4)}) == 4
+
+
+def stream():
+    rng = np.random.default_rng(0)
+    while True:
+        yield rng.random()
+
+
+class Lazy:
+    @functools.cached_property
+    def rng(self):
+        return random.Random(0)
+
+
+HIDDEN = {
+    "cached": lambda: held(functools.cache(lambda: np.random.default_rng(0)), lambda get: get().random()),
+    "in a bounded cache": lambda: held(
+        functools.lru_cache(lambda n: random.Random(n)), lambda get: get(1).random()
+    ),
+    "a cached property": lambda: held(Lazy(), lambda o: o.rng.random()),
+    "spawned": lambda: held(np.random.default_rng(0), lambda root: root.spawn(1)[0].random()),
+    "spawned seeds": lambda: held(
+        np.random.SeedSequence(0), lambda s: np.random.default_rng(*s.spawn(1)).random()
+    ),
+    "in a Python generator": lambda: held(stream(), next),
+    "in nested iterators": lambda: held(map(float, (value for value in stream())), next),
+}
+
+
+@pytest.mark.usefixtures("compiled")
+@pytest.mark.filterwarnings("ignore::fgrad.FgradWarning")
+@pytest.mark.parametrize("name", HIDDEN)
+def test_generators_that_are_made_on_first_use_or_held_out_of_sight(name):
+    x, draw, ours, theirs = torch.ones(6, dtype=torch.float64), *(HIDDEN[name]() for _ in range(3))
+    for _ in range(2):
+        assert len(fgrad.vmap(lambda x: x * draw())(x).unique()) == 6
+    jitted = fgrad.jit(lambda x: x * ours())
+    assert [jitted(x[0]).item() for _ in range(4)] == [theirs() for _ in range(4)]

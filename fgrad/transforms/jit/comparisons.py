@@ -50,6 +50,17 @@ def as_a_whole(item: Any) -> Test | None:
     return None
 
 
+def is_fixed(item: Any) -> bool:
+    """Whether no change to it can make a graph stale. A graph holds the very tensors that it uses."""
+    if isinstance(item, tuple):
+        return all(map(is_fixed, item))
+    return (
+        item is None
+        or isinstance(item, Tensor)
+        or (_is_value(type(item)) and not closures.is_bound_in_c(item))
+    )
+
+
 def in_bulk(item: Any, most: int) -> tuple[Test, int] | None:
     """One quick test for nested lists, tuples and dicts of numbers and strings, and how many there are."""
     count = 0

@@ -19,7 +19,7 @@ from fgrad.transforms import closures
 from fgrad.transforms.closures import Closures
 from fgrad.transforms.generators import Generators
 from fgrad.transforms.jit import comparisons
-from fgrad.transforms.jit.guards import BYTES_PER_CHECK, GONE, MOST_CHECKS, Survey
+from fgrad.transforms.jit.guards import BYTES_PER_CHECK, GONE, MOST_CHECKS, Survey, changeable_results
 from fgrad.transforms.jit.observer import Observer
 from fgrad.transforms.jit.uses import named
 
@@ -42,11 +42,14 @@ class Effects:
         self.observer = Observer(logs)
         self._containers: dict[int, tuple[Any, Any]] = {}
         self._scopes: list[_Scope] = []
+        self._caches: list[tuple[Any, str, dict[int, Any]]] = []
         seen = set()
         for (_, step, _, _, label), item in zip(survey.checks, survey.objects[1:], strict=True):
             if id(item) not in seen and step is not vars:
                 seen.add(id(item))
                 self._scopes += _scopes(item, label, survey)
+                if closures.is_users_cache(item):
+                    self._caches.append((item, label, changeable_results(item)))
                 if (saved := _saved(item)) is not None:
                     self._containers[id(item)] = item, saved
 
@@ -57,6 +60,11 @@ class Effects:
             found.append(Change(f"it draws from {generator}. Pass the values in, or a key for fgrad.random"))
         if self.observer.source:
             found.append(Change(f"{self.observer.source}. Read it outside, and pass the value in"))
+        for cache, label, results in self._caches:
+            if changeable_results(cache).keys() - results.keys():  # no survey has seen their state
+                found.append(
+                    Change(f"it keeps filling the cache `{label}`. Call that outside", is_filling=True)
+                )
         for name in self._survey.unimported:  # no survey has seen its state
             if name in sys.modules and closures.is_users_module(sys.modules[name]):
                 found.append(Change(f"it imports {name}. Import it beforehand", is_filling=True))

@@ -105,7 +105,7 @@ class _Part(NamedTuple):
 
 
 class _Definitions(list[Any]):
-    """All that a class and its bases define under one name, since `super()` reaches each."""
+    """What a name stands for: a cache's results, or what a class and, for `super()`, its bases define."""
 
 
 class Survey:
@@ -277,6 +277,12 @@ class Survey:
             yield operator.attrgetter("func"), label, WHOLE
         elif isinstance(item, contextvars.ContextVar):
             yield operator.methodcaller("get", None), label, WHOLE
+        elif closures.is_users_cache(item) and (results := changeable_results(item)):
+            yield self._reader_of(results), f"{label}()", WHOLE
+
+    def _reader_of(self, results: dict[int, Any]) -> Step:
+        """Of a cache, which may gain others."""
+        return functools.partial(_cached, list(results))
 
     def _variables(self, function: types.FunctionType, label: str) -> Iterator[tuple[Step, str, Uses]]:
         code, uses = function.__code__, dict[str, Uses]()
@@ -418,6 +424,15 @@ def _read_by_methods(cls: type) -> frozenset[str]:
     return frozenset().union(
         *(named(m.__code__).attributes for m in members if type(m) is types.FunctionType)
     )
+
+
+def changeable_results(cache: Any) -> dict[int, Any]:
+    results = closures.cached(cache).items()
+    return {key: result for key, result in results if not comparisons.is_fixed(result)}
+
+
+def _cached(keys: list[int], cache: Any) -> _Definitions:
+    return _Definitions(map(closures.cached(cache).__getitem__, keys))
 
 
 def _inherited(name: str, cls: type) -> _Definitions:
