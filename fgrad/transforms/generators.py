@@ -39,34 +39,40 @@ class Closed:
 class Generators:
     """The global generators and those among `objects`, with the states that they have now."""
 
-    def __init__(self, objects: Iterable[Any] = ()) -> None:
-        self._own = _among(objects)
+    def __init__(self, objects: Sequence[Any] = ()) -> None:
+        self._objects, self._own = objects, _among(objects)
         self._states = self._current()
         self._seedings = running.seedings
         self._suspects: set[int] | None = None  # the ids of those that this thread may have moved, if known
 
     @contextlib.contextmanager
     def telling_threads_apart(self) -> Iterator[None]:
-        """Slow. A move counts only while code runs that can draw, which that of fgrad and torch cannot."""
+        """Slow. A move counts only if code was running that can draw, and that code names a way to.
+
+        The first is not enough, since even freeing a tensor lets other threads run.
+        """
         other: Any = sys.getprofile()
         if threading.active_count() == 1 or not (other is None or callable(other)):
             yield
             return
         # By their memory, since asking NumPy for a state lets other threads run.
         holders = {id(generator): _holders(generator) for generator, _ in self._states}
-        suspects = self._suspects = {key for key, own in holders.items() if not own}
+        suspects = {key for key, own in holders.items() if not own}
+        names: set[str] = set()
+        has_waited = False  # for another thread, which may have drawn for this one
         memory: dict[int, list[Any]] = {}
 
         def see(frame: types.FrameType, event: str, argument: Any) -> None:
+            nonlocal has_waited
             suspects.update(key for key, before in memory.items() if before != _memory(holders[key]))
             memory.clear()
             if other:
                 other(frame, event, argument)
             frame = (frame.f_back or frame) if event == "return" else frame
             package = str(frame.f_globals.get("__name__")).partition(".")[0]
-            if package in _DELEGATES or (package == "threading" and frame.f_code.co_name in _WAITS):
-                self._suspects = None  # another thread may be drawing for this one
+            has_waited |= package in _DELEGATES or (package == "threading" and frame.f_code.co_name in _WAITS)
             if package == "random" or not is_library(package, also=("fgrad", "torch", "optree")):
+                names.update(frame.f_code.co_names)
                 memory.update((key, _memory(own)) for key, own in holders.items())
 
         sys.setprofile(see)
@@ -74,6 +80,8 @@ class Generators:
             yield
         finally:
             sys.setprofile(other)
+        if not has_waited:
+            self._suspects = suspects if _may_name_a_draw(names, self._objects) else set()
 
     def drawn_from(self) -> str | None:
         """The name of one whose state has moved. Another thread, or an import, can move it too."""
@@ -181,6 +189,13 @@ def _remembered_state(module: Any) -> Any:
     if (last := _last.get(module)) is None or last[0] != memory:
         last = _last[module] = memory, _state(module)
     return last[1]
+
+
+def _may_name_a_draw(names: set[str], objects: Iterable[Any]) -> bool:
+    kinds = _kinds()
+    methods = {name for kind in kinds for name in dir(kind) if not name.startswith("_")}
+    bound = (item for item in objects if type(item) in (types.MethodType, types.BuiltinMethodType))
+    return bool(names & {"getattr", *methods}) or any(isinstance(item.__self__, kinds) for item in bound)
 
 
 def _holders(generator: Any) -> list[Any]:
