@@ -156,7 +156,7 @@ def is_bound_in_c(item: Any) -> bool:
 
 
 def is_users_cache(item: Any) -> bool:
-    return type(item) is CACHE and not is_library(item.__module__)
+    return type(item) is CACHE and ("random" in str(item.__module__) or not is_library(item.__module__))
 
 
 def cached(function: Any) -> dict[int, Any]:

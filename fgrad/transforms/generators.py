@@ -5,7 +5,6 @@ from __future__ import annotations
 import collections
 import contextlib
 import ctypes
-import functools
 import gc
 import itertools
 import random
@@ -27,7 +26,7 @@ T = TypeVar("T")
 _NEAR = 2000  # objects
 _ENDS = frozenset([type(None), bool, int, float, str, Tensor, torch.nn.Parameter])
 _CONTAINERS = frozenset([dict, collections.OrderedDict, list, tuple, set])
-_LAZY = frozenset([CACHE, functools.cached_property, types.GeneratorType])
+_MAKERS = frozenset(["default_rng", "RandomState", "Random", "Generator", "spawn", "check_random_state"])
 _WAITS = frozenset(["start", "wait", "join"])  # of `threading`
 _DELEGATES = frozenset(["concurrent", "multiprocessing", "queue"])
 
@@ -119,7 +118,7 @@ class Draws:
 
     def __init__(self, roots: Sequence[Any]) -> None:
         self._roots, self._reachable = roots, nearby(roots)
-        self._may_grow = not _LAZY.isdisjoint(map(type, self._reachable))
+        self._may_grow = any(map(_may_make_one, self._reachable))
 
     def generators(self) -> Generators:
         return Generators(self._reachable)
@@ -189,6 +188,12 @@ def _remembered_state(module: Any) -> Any:
     if (last := _last.get(module)) is None or last[0] != memory:
         last = _last[module] = memory, _state(module)
     return last[1]
+
+
+def _may_make_one(item: Any) -> bool:
+    if type(item) is types.FunctionType:
+        return not _MAKERS.isdisjoint(item.__code__.co_names)
+    return type(item) in (CACHE, types.GeneratorType)
 
 
 def _may_name_a_draw(names: set[str], objects: Iterable[Any]) -> bool:

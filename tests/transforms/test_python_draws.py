@@ -207,6 +207,11 @@ class Lazy:
     def rng(self):
         return random.Random(0)
 
+    def draw(self):
+        if not hasattr(self, "own"):
+            self.own = np.random.RandomState(0)
+        return self.own.rand()
+
 
 HIDDEN = {
     "cached": lambda: held(functools.cache(lambda: np.random.default_rng(0)), lambda get: get().random()),
@@ -214,6 +219,8 @@ HIDDEN = {
         functools.lru_cache(lambda n: random.Random(n)), lambda get: get(1).random()
     ),
     "a cached property": lambda: held(Lazy(), lambda o: o.rng.random()),
+    "an attribute": lambda: Lazy().draw,
+    "a cached maker": lambda: held(functools.cache(np.random.default_rng), lambda get: get(0).random()),
     "spawned": lambda: held(np.random.default_rng(0), lambda root: root.spawn(1)[0].random()),
     "spawned seeds": lambda: held(
         np.random.SeedSequence(0), lambda s: np.random.default_rng(*s.spawn(1)).random()
