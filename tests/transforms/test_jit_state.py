@@ -496,3 +496,13 @@ def test_threads_share_compilations_and_logs(compiled):  # noqa: F811
         expected = list(pool.map(is_right, range(160)))
     assert sorted(size.item() for size in sizes) == sorted(expected)
     assert len(compiled) == len(set(expected))
+
+
+def test_a_log_that_a_defaultdict_makes_gets_every_entry(compiled):  # noqa: F811
+    history = collections.defaultdict(list)
+    f = fgrad.jit(lambda x: history["loss"].append(x * 2) or x + 1)
+    for _ in range(2):
+        for n in range(4):
+            f(torch.tensor(float(n)))
+        assert history.pop("loss") == [0, 2, 4, 6]
+    assert compiled

@@ -206,7 +206,8 @@ class Survey:
             # `get`, because a defaultdict would put a lost key back.
             step: Step = operator.methodcaller("get", index) if kind in _DICTS else operator.itemgetter(index)
             try:
-                if step(item) is None and uses != TALLIED:  # then it matters whether the key is there
+                # Then it matters whether the key is there. A defaultdict makes a log on first use.
+                if step(item) is None and (uses != TALLIED or kind is collections.defaultdict):
                     step = functools.partial(_entry_or_nothing, index) if kind in _DICTS else step
                     uses = {()}
             except GONE:
