@@ -506,3 +506,26 @@ def test_a_log_that_a_defaultdict_makes_gets_every_entry(compiled):  # noqa: F81
             f(torch.tensor(float(n)))
         assert history.pop("loss") == [0, 2, 4, 6]
     assert compiled
+
+
+@pytest.mark.filterwarnings("ignore:.*it changes")
+def test_a_change_to_a_pandas_table_is_seen(compiled):  # noqa: F811
+    pd = pytest.importorskip("pandas")
+    row, table = pd.Series({"lr": 1.0, "n": 0.0}), pd.DataFrame({"wt": np.ones(300), "name": "a"})
+
+    def count(x, rate):
+        row["n"] += 1
+        return x * rate
+
+    x = torch.ones(())
+    reads = lambda: row["lr"], lambda: row.lr, lambda: table.wt.sum(), lambda: table["wt"][7]
+    for read in reads:
+        f, before = fgrad.jit(lambda x, read=read: x * read()), len(compiled)
+        for _ in range(2):
+            assert f(x) == f(x) == read()
+            row["lr"] += 1
+            table.loc[7, "wt"] += 1
+        assert len(compiled) <= before + 2
+    for _ in range(3):
+        fgrad.jit(count)(x, 0.5)
+    assert row["n"] == 3

@@ -9,6 +9,7 @@ import dataclasses
 import functools
 import numbers
 import operator
+import sys
 import types
 import weakref
 from collections.abc import Callable, Hashable
@@ -47,7 +48,16 @@ def as_a_whole(item: Any) -> Test | None:
     if isinstance(item, np.ndarray):
         has_size, contents = has_size_of(item), item.tobytes()
         return lambda value: has_size(value) and value.tobytes() == contents
+    if is_table(item):
+        table = item.copy()
+        return lambda value: type(value) is kind and table.equals(value)
     return None
+
+
+def is_table(item: Any) -> bool:
+    """Of pandas, which keeps the values where only its C code finds them."""
+    pandas = sys.modules.get("pandas")
+    return isinstance(item, (getattr(pandas, "Series", ()), getattr(pandas, "DataFrame", ())))
 
 
 def is_fixed(item: Any) -> bool:
@@ -92,6 +102,11 @@ def has_size_of(item: Any) -> Test:
     if isinstance(item, np.ndarray):
         outline = item.shape, item.dtype
         return lambda value: type(value) is kind and (value.shape, value.dtype) == outline
+    if is_table(item):
+        shape, dtype = item.shape, getattr(item, "dtype", None)
+        return lambda value: (
+            type(value) is kind and (value.shape, getattr(value, "dtype", None)) == (shape, dtype)
+        )
     size = len(item)
     return lambda value: type(value) is kind and len(value) == size
 

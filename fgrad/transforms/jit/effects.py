@@ -19,7 +19,14 @@ from fgrad.transforms import closures
 from fgrad.transforms.closures import Closures
 from fgrad.transforms.generators import Generators
 from fgrad.transforms.jit import comparisons
-from fgrad.transforms.jit.guards import BYTES_PER_CHECK, GONE, MOST_CHECKS, Survey, changeable_results
+from fgrad.transforms.jit.guards import (
+    BYTES_PER_CHECK,
+    ENTRIES_PER_CHECK,
+    GONE,
+    MOST_CHECKS,
+    Survey,
+    changeable_results,
+)
 from fgrad.transforms.jit.observer import Observer
 from fgrad.transforms.jit.uses import named
 
@@ -200,7 +207,11 @@ def _scopes(item: Any, label: str, survey: Survey) -> Iterator[_Scope]:
         owners = [cls for cls in item.__mro__ if not closures.is_library(cls.__module__)]
     elif isinstance(item, types.ModuleType):
         owners = [item] if closures.is_users_module(item) else []
-    elif type(item).__module__.startswith("fgrad") or (isinstance(item, Tensor) and not vars(item)):
+    elif (
+        type(item).__module__.startswith("fgrad")
+        or comparisons.is_table(item)
+        or (isinstance(item, Tensor) and not vars(item))
+    ):
         owners = []
     for owner in owners:
         if closures.has_dict(type(owner)) or closures.slots(type(owner)):
@@ -221,6 +232,8 @@ def _put(mapping: dict[str, Any], name: str, value: Any) -> None:
 def _saved(item: Any) -> Any:
     if isinstance(item, np.ndarray):
         return item.copy() if item.flags.writeable and item.nbytes <= MOST_CHECKS * BYTES_PER_CHECK else None
+    if comparisons.is_table(item):
+        return item.copy() if item.size <= MOST_CHECKS * ENTRIES_PER_CHECK else None
     if isinstance(item, (dict, collections.UserDict)):
         return dict(item.items())
     if isinstance(item, (list, collections.deque)):
@@ -234,6 +247,9 @@ def _restore(container: Any, saved: Any) -> None:
     if isinstance(container, np.ndarray):
         if container.shape == saved.shape and container.tobytes() != saved.tobytes():
             container[...] = saved
+    elif comparisons.is_table(saved):
+        if not saved.equals(container):
+            container.__setstate__(saved.__getstate__())
     elif isinstance(saved, dict):
         if not (_are_same(container, saved) and _are_same(container.values(), saved.values())):
             container.clear()

@@ -31,7 +31,7 @@ from fgrad.transforms.jit.uses import TALLIED, WHOLE, End, Span, Uses, named
 
 # What one call may spend on comparisons, in checks of about 0.1 µs. Beyond that, compiling gains nothing.
 MOST_CHECKS = 100_000
-_ENTRIES_PER_CHECK, BYTES_PER_CHECK = 20, 500  # of what is compared in bulk
+ENTRIES_PER_CHECK, BYTES_PER_CHECK = 20, 500  # of what is compared in bulk
 _LONG = 100  # entries; a longer container is visited last, and compared in bulk if it can be
 _MOST_MODEL_OBJECTS = 20_000
 _BUFFERS = (np.ndarray, bytearray, array.array)
@@ -168,7 +168,8 @@ class Survey:
             self.read_lists.add(id(item))
         if () not in part.uses and self._visit_in_part(part, item):
             return
-        if isinstance(item, (*SEQUENCES, *MAPPINGS, set, *_BUFFERS)) and _size(item) > _LONG:
+        is_sized = isinstance(item, (*SEQUENCES, *MAPPINGS, set, *_BUFFERS)) or comparisons.is_table(item)
+        if is_sized and _size(item) > _LONG:
             if not is_last:
                 self._long.append(part)
                 return
@@ -198,7 +199,8 @@ class Survey:
         for first, *rest in part.uses:
             entries[first].add(tuple(rest))
         is_log, is_measured = entries.pop(End.TALLY, None), entries.pop(End.SIZE, None)
-        if kind not in _SUBSCRIPTED or (is_log and kind is not list):
+        is_plain = kind in _SUBSCRIPTED or (comparisons.is_table(item) and all(map(_is_label, entries)))
+        if not is_plain or (is_log and kind is not list):
             return False
         parts = []
         for key, uses in entries.items():
@@ -223,8 +225,10 @@ class Survey:
         """Whether nothing is left to do for this long container."""
         if isinstance(item, _BUFFERS):
             return not self._affords(_size(item) * _item_size(item) // BYTES_PER_CHECK, part.label)
-        if bulk := comparisons.in_bulk(item, self._budget * _ENTRIES_PER_CHECK):
-            self._affords(bulk[1] // _ENTRIES_PER_CHECK, part.label)
+        if comparisons.is_table(item):  # its entries may be objects
+            return not self._affords(item.size // ENTRIES_PER_CHECK, part.label)
+        if bulk := comparisons.in_bulk(item, self._budget * ENTRIES_PER_CHECK):
+            self._affords(bulk[1] // ENTRIES_PER_CHECK, part.label)
             self._add(part, item, bulk[0])
             return True
         return len(item) > self._budget and not self._affords(len(item), part.label)
@@ -365,7 +369,11 @@ class Survey:
 
 
 def _size(item: Any) -> int:
-    return item.size if isinstance(item, np.ndarray) else len(item)
+    return item.size if isinstance(item, np.ndarray) or comparisons.is_table(item) else len(item)
+
+
+def _is_label(key: Any) -> bool:
+    return isinstance(key, str)
 
 
 def _item_size(buffer: Any) -> int:
@@ -394,7 +402,7 @@ def _shared_by_models(item: Any) -> Iterator[Any]:
         for _, child in closures.children(parent):
             if id(child) in seen or len(seen) > _MOST_MODEL_OBJECTS:
                 continue
-            if isinstance(child, _BUFFERS) or comparisons.as_a_whole(child):
+            if isinstance(child, _BUFFERS) or comparisons.is_table(child) or comparisons.as_a_whole(child):
                 continue
             seen.add(id(child))
             if type(child) is dict and "__builtins__" in child:  # all the globals of a module
