@@ -7,6 +7,7 @@ import functools
 import io
 import itertools
 import logging
+import operator
 import os
 import queue
 import random
@@ -414,6 +415,18 @@ def last_is(value):
             lambda s: sum(b.n for b in s),
             lambda s: put(s[-1], "n", 2),
         ),
+        (lambda: Box(w0=1), lambda s: getattr(s, "w" + str(0)), lambda s: put(s, "w0", 2)),
+        (lambda: Box(w0=1), lambda s: getattr(s, "w{}".format(0), 3), lambda s: put(s, "w0", 2)),  # noqa: UP032
+        (lambda: Box(w0=1), lambda s: operator.attrgetter("W0".lower())(s), lambda s: put(s, "w0", 2)),
+        (lambda: Box(o=Box(w0=1)), lambda s: operator.attrgetter("o.w0")(s), lambda s: put(s.o, "w0", 2)),
+        (lambda: Box(o=Box(w0=1)), operator.attrgetter("o.w0"), lambda s: put(s.o, "w0", 2)),
+        (
+            lambda: type("A", (), {"w0": 1})(),
+            lambda s: getattr(s, "W0".lower()),
+            lambda s: put(type(s), "w0", 2),
+        ),
+        (lambda: functools.cache(lambda: {"t": 1}), lambda s: s()["t"], lambda s: s().update(t=2)),
+        (lambda: functools.lru_cache(lambda: Box(t=1)), lambda s: s().t, lambda s: put(s(), "t", 2)),
         (lambda: bytearray(3000), sum, last_is(5)),
         (lambda: {"a": None}, lambda s: s.get("a", 1) or 0, dict.clear),
         (lambda: put(scaled, "by", 1), lambda s: scaled(1), lambda s: put(scaled, "by", 2)),
@@ -529,3 +542,24 @@ def test_a_change_to_a_pandas_table_is_seen(compiled):  # noqa: F811
     for _ in range(3):
         fgrad.jit(count)(x, 0.5)
     assert row["n"] == 3
+
+
+def test_an_attribute_that_an_argument_names_is_seen_and_a_written_name_hides_the_rest(compiled):  # noqa: F811
+    s, x = Box(alpha=1, step=0, act="relu"), torch.ones(())
+    by_name = fgrad.jit(lambda name, x: x * getattr(s, name))
+    assert by_name("alpha", x) == 1
+    s.alpha = 2
+    assert by_name("alpha", x) == 2
+    written = fgrad.jit(lambda x: getattr(torch, s.act)(x) * getattr(s, "beta", 3))
+    for s.step in range(10):
+        assert written(x) == 3
+    assert len(compiled) == 3
+
+
+def test_a_global_with_a_computed_name_is_seen():
+    module = types.ModuleType("settings")
+    exec("w0 = 1\ndef read(): return globals()['w' + str(0)]", vars(module))
+    for read in module.read, lambda: getattr(module, "w" + str(0)):
+        f = fgrad.jit(lambda x, read=read: x * read())
+        for module.w0 in 1, 2:
+            assert f(torch.ones(())) == module.w0

@@ -14,6 +14,7 @@ import io
 import operator
 import os
 import queue
+import re
 import sys
 import types
 import weakref
@@ -32,6 +33,7 @@ from fgrad.transforms.jit.uses import TALLIED, WHOLE, End, Span, Uses, named
 # What one call may spend on comparisons, in checks of about 0.1 µs. Beyond that, compiling gains nothing.
 MOST_CHECKS = 100_000
 ENTRIES_PER_CHECK, BYTES_PER_CHECK = 20, 500  # of what is compared in bulk
+_MEMBERS = "**"  # among the names that are read: all that the user's classes and modules define
 _LONG = 100  # entries; a longer container is visited last, and compared in bulk if it can be
 _MOST_MODEL_OBJECTS = 20_000
 _BUFFERS = (np.ndarray, bytearray, array.array)
@@ -278,6 +280,8 @@ class Survey:
             yield operator.attrgetter("__self__"), "self" if label == "f" else label, WHOLE
         elif isinstance(item, closures.WRAPPERS) or closures.is_bound_in_c(item):
             yield from ((step, label, WHOLE) for step in closures.steps(item))
+        elif isinstance(item, (operator.attrgetter, operator.methodcaller)):  # only its text has its names
+            self._read(dict.fromkeys(re.findall(r"\w+", repr(item)), WHOLE))
         elif isinstance(item, functools.cached_property):
             yield operator.attrgetter("func"), label, WHOLE
         elif isinstance(item, contextvars.ContextVar):
@@ -296,8 +300,17 @@ class Survey:
                 return
             uses = named(code).variables
             self._read(named(code).attributes)
-            if named(code).reads_unnamed and _is_users(function):
-                self._read({EVERY: WHOLE})
+            if _is_users(function):
+                owners = (function.__globals__.get(name or "") for name in named(code).looks_into)
+                if not all(
+                    isinstance(owner, types.ModuleType) and not closures.is_users_module(owner)
+                    for owner in owners
+                ):
+                    self._read({EVERY: WHOLE, _MEMBERS: WHOLE})
+                elif named(code).reads_unnamed:
+                    self._read({EVERY: WHOLE})
+                if "globals" in uses:
+                    uses = uses | {name: WHOLE for name in list(function.__globals__) if name[:1] != "_"}
             for name in named(code).modules:
                 if name not in sys.modules:
                     self.unimported.append(name)
@@ -314,7 +327,7 @@ class Survey:
 
     def _attributes(self, place: int, item: Any, label: str, is_internal: bool, *, is_built: bool) -> None:
         """`is_built`: a class is itself named, so that the function may make instances."""
-        kind, read = type(item), frozenset[str]()
+        kind, read, is_users = type(item), frozenset[str](), False
         members: dict[str, tuple[int, Step]] = {}
         if isinstance(item, type):
             own = [cls for cls in item.__mro__ if not closures.is_library(cls.__module__)]
@@ -352,12 +365,14 @@ class Survey:
         )
         for name, (parent, step) in members.items():
             part = _Part(parent, step, f"{label}.{name}", is_internal)
-            if name in read or self.names.get(name) == WHOLE or (is_data and EVERY in self.names):
+            is_member = (isinstance(item, type) or is_users) and not name.startswith("__")
+            wildcard = EVERY if is_data else _MEMBERS if is_member else None
+            if name in read or self.names.get(name) == WHOLE or wildcard in self.names:
                 self._pending.append(part)
                 continue
             if name in self.names:
                 self._pending.append(part._replace(uses=self.names[name]))
-            for waiting in (name, EVERY) if is_data else (name,):
+            for waiting in (name, wildcard) if wildcard else (name,):
                 self._members[waiting].append(part)
 
     def _read(self, attributes: Mapping[str, Uses]) -> None:

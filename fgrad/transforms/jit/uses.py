@@ -9,8 +9,9 @@ import collections
 import dis
 import enum
 import functools
+import itertools
 import types
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -36,6 +37,8 @@ TALLIED: Uses = frozenset([(End.TALLY,)])
 _VARIABLES = ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_DEREF", "LOAD_CLASSDEREF", "LOAD_FROM_DICT_OR_DEREF")
 _ATTRIBUTES = ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR")
 _WRITES = [f"{verb}_{what}" for verb in ("STORE", "DELETE") for what in ("GLOBAL", "DEREF", "ATTR")]
+_LOOK_UPS = ("getattr", "setattr", "hasattr", "delattr")
+_GETTERS = ("attrgetter", "methodcaller", "__getattribute__")
 _NOISE = ("EXTENDED_ARG", "PRECALL", "PUSH_NULL", "NOP")
 _SPELLINGS = {"LOAD_SMALL_INT": "LOAD_CONST", "LOAD_METHOD": "LOAD_ATTR"}  # of other Python releases
 
@@ -49,14 +52,13 @@ class Named:
     variables: dict[str, Uses]
     attributes: dict[str, Uses]
     modules: frozenset[str]  # that it imports
-    builds_strings: bool
+    # What it reads attributes of, by names that it computes: a global, or else None.
+    looks_into: frozenset[str | None]
 
     @property
     def reads_unnamed(self) -> bool:
         """Whether it may read attributes that it does not name, as by `**vars(config)`."""
-        if not {"vars", "asdict", "astuple", "__dict__"}.isdisjoint((*self.variables, *self.attributes)):
-            return True
-        return self.builds_strings and not {"getattr", "setattr"}.isdisjoint(self.variables)
+        return not {"vars", "asdict", "astuple", "__dict__"}.isdisjoint((*self.variables, *self.attributes))
 
 
 @functools.lru_cache(maxsize=4096)
@@ -72,20 +74,38 @@ def named(code: types.CodeType) -> Named:
         elif op == "IMPORT_FROM":
             attributes[name] |= WHOLE
     modules = {name for op, name in ops if op == "IMPORT_NAME"}
-    builds_strings = any(op == "BUILD_STRING" for op, _ in ops)
+    looks_into = {owner for n in range(len(ops)) for owner in _looked_into(ops, n)}
     for constant in code.co_consts:
         if isinstance(constant, types.CodeType):
             inner = named(constant)
             modules |= inner.modules
-            builds_strings |= inner.builds_strings
+            looks_into |= inner.looks_into
             for own, theirs in ((variables, inner.variables), (attributes, inner.attributes)):
                 for name, uses in theirs.items():
                     own[name] |= uses
         else:  # a string may reach `getattr`
             for string in constant if isinstance(constant, (tuple, frozenset)) else [constant]:
-                if isinstance(string, str):
-                    attributes[string] |= WHOLE
-    return Named(dict(variables), dict(attributes), frozenset(modules), builds_strings)
+                for name in string.split(".") if isinstance(string, str) else ():
+                    attributes[name] |= WHOLE
+    return Named(dict(variables), dict(attributes), frozenset(modules), frozenset(looks_into))
+
+
+def _looked_into(ops: Sequence[_Op], n: int) -> Iterator[str | None]:
+    """Nothing, unless this operation loads a function like `getattr` for a name that is not written out."""
+    op, name = ops[n]
+    if op not in (*_VARIABLES, *_ATTRIBUTES) or name not in (*_LOOK_UPS, *_GETTERS):
+        return
+    if name in _GETTERS:
+        if not (ops[n + 1][0] == "LOAD_CONST" and ops[n + 2] == ("CALL", 1)):
+            yield None
+        return
+    ends = [n + 1]  # of the arguments, as long as each is a constant, or a variable and its attributes
+    while ops[ends[-1]][0] in (*_VARIABLES, "LOAD_FAST", "LOAD_FAST_BORROW", "LOAD_CONST"):
+        ends.append(next(m for m in itertools.count(ends[-1] + 1) if ops[m][0] != "LOAD_ATTR"))
+    if len(ends) < 3 or ops[ends[-1]] != ("CALL", len(ends) - 1):
+        yield None
+    elif ops[ends[1]][0] != "LOAD_CONST":
+        yield ops[n + 1][1] if ops[n + 1][0] == "LOAD_GLOBAL" else None
 
 
 def _plain(step: dis.Instruction) -> _Op:
