@@ -75,7 +75,8 @@ class Case:
         self.params = [self.tensors[i] for i in self.marked]
 
     def call(self, tensors: list[Tensor]) -> list[Tensor]:
-        self.ran_alone |= _torch.current_level() is None
+        # The last call tells, since a curvature first checks its loss on a plain batch.
+        self.ran_alone = _torch.current_level() is None
         by_id = {id(old): new for old, new in zip(self.given, tensors, strict=True)}
         args, kwargs = map_tensors(lambda t: by_id[id(t)] if id(t) in by_id else t.detach(), self.arguments)
         result = self.operator(*args, **kwargs)
@@ -159,7 +160,6 @@ class Case:
 
     def products(self, kind: Callable[..., Any], loss: Callable[..., Tensor], data: Any) -> list[Tensor]:
         matrix = kind(loss, self.params, data, progress=False)
-        self.ran_alone = False  # making it runs the loss on a plain batch too
         return matrix(self.vectors[0] if self.turn % 2 else stacked(self.vectors))
 
     def expected(self, products: list[list[Tensor]]) -> list[Tensor]:

@@ -20,9 +20,11 @@ pytestmark = [
 
 @pytest.fixture(params=["vectorised", "loop"])
 def check(request):
+    is_loop = request.param == "loop"  # a loss that held the request would hold all of pytest
+
     def check(loss, model, head, params, penalty=None):
         def routed(p, x, y, t):
-            if request.param == "loop":
+            if is_loop:
                 x = x + 0 * torch.rand(3, generator=torch.Generator())
             return loss(p, x, y, t)
 
