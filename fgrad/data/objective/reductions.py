@@ -100,10 +100,10 @@ class Reduction(NamedTuple):
         weight = self.kwargs.get("weight")
         total = losses.sum(dtype=torch.promote_types(losses.dtype, torch.float32))
         if (labels := self.labels) is not None:
-            is_counted = (labels != self.ignored_label).flatten()
-            if weight is None:
-                return total, is_counted.sum()
-            return total, (weight.take_along_dim((labels.flatten() * is_counted).long()) * is_counted).sum()
+            is_counted = labels != self.ignored_label
+            return total, (
+                is_counted if weight is None else weight[(labels * is_counted).long()] * is_counted
+            ).sum()
         if self.is_weighted:
             return total, weight.sum()  # type: ignore[union-attr]
         return total, len(self.input) if self.kwargs["reduction"] == "batchmean" else losses.numel()

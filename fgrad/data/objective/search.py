@@ -83,6 +83,12 @@ def find_structure(
             ):
                 first = Sample(loss, params, richer, tolerance)
                 samples, guesses = [first, *samples], guess(first, first.rows)
+    elif guesses.is_evident and guesses.terms.count and 1 < len(set(few)) < first.examples.size:
+        with tolerating():  # a few examples are enough to confirm such terms
+            small = Sample(loss, params, first.examples.part(few), tolerance)
+            structure = _Checked([small], small, True).best(guesses) if small.can_tell else None
+            if isinstance(structure, Weighted):
+                return structure
     largest = max(samples, key=lambda sample: len(sample.rows))
     checked = _Checked(samples, first, guesses.is_evident)
     return (

@@ -21,6 +21,7 @@ from fgrad.data.space import Picks, Space
 from fgrad.per_example.coupling import is_total
 from fgrad.per_example.leaf import LeafGrads
 from fgrad.per_example.terms import Dense
+from fgrad.transforms.closures import Sealed
 
 if TYPE_CHECKING:
     from fgrad.data.training import Batch, Training
@@ -29,8 +30,8 @@ if TYPE_CHECKING:
 _DENSE_BYTES = 2**28
 
 
-class Objective:
-    """A mean or a sum of the examples' own losses."""
+class Objective(Sealed):
+    """A mean or a sum of the examples' own losses. The losses that it makes hold it, and all the data."""
 
     depends_on_batches = False
     is_constant = False  # whether the loss of one example alone says nothing of it

@@ -26,7 +26,7 @@ _DIVISOR = 2.0**14
 class Evaluated(NamedTuple):
     loss: Tensor
     divisors: Tensor  # (J,)
-    totals: list[Tensor]  # what those divide
+    totals: list[Tensor]  # what those divide, unless it is zero wherever they are
 
 
 @dataclass
@@ -100,7 +100,7 @@ class Terms:
                 count = reduction.input.numel()
                 total = _wide(total) * count
             counts[self.means[site]] = count
-            return term(total, factors[self.means[site]])
+            return _wide(total) * factors[self.means[site]].to(total.device)
 
         mode = Reductions(handle, without_draws=without_draws, with_divisions=bool(self.quotients))
         value = mode.around(lambda: split_loss(loss(*args), False)[0])

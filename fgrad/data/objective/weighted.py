@@ -125,10 +125,14 @@ class WeightedObjective(Objective):
         """The shares, and each example's weight if it has just one. With `are_exact`, none is made up."""
         factors, directions = self._factors, self._directions  # no pass may start inside the loss
 
-        def loss(*args: Any) -> tuple[Tensor, tuple[Tensor, Tensor]]:
+        def loss(*args: Any) -> tuple[Tensor, tuple[Tensor, list[Tensor]]]:
             value, counts, totals = self._of_example(*args)
-            has_term = sum((total.detach().any().to(counts.device) for total in totals), counts.new_zeros(()))
-            return value, (counts, has_term)
+            if not (self._terms.divisors or self._terms.quotients):
+                return value, (counts, [])
+            return value, (
+                counts,
+                [sum((t.detach().any().to(counts.device) for t in totals), counts.new_zeros(()))],
+            )
 
         gradients, (counts, has_term) = training.with_aux(loss, batch, keeps_factors)
         if self._tally is not None:
@@ -139,12 +143,18 @@ class WeightedObjective(Objective):
             gradients = _less(gradients, torch.cat([weights - 1, ones], 1), directions)
         if not self._has_one_weight:
             return gradients, None
-        # A negative adds to a sum that is divided by the number of positives, as if that were one.
-        is_uncounted = (counts[:, 0] == 0) & (has_term != 0)
-        weights = torch.where(is_uncounted, factors, weights[:, 0])
+        weights, is_exact = weights[:, 0], True
+        if (
+            has_term
+        ):  # a negative adds to a sum that is divided by the number of positives, as if that were one
+            is_uncounted = (counts[:, 0] == 0) & (has_term[0] != 0)
+            weights, is_exact = (
+                torch.where(is_uncounted, factors, weights),
+                not (are_exact and is_uncounted.any()),
+            )
         if directions is not None:  # or rounding would be left of the penalty
             gradients = gradients.scaled(weights != 0)
-        return gradients, None if are_exact and is_uncounted.any() else weights
+        return gradients, weights if is_exact else None
 
     @functools.cached_property
     def _directions(self) -> Tensor | None:
