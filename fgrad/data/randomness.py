@@ -4,9 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import random
-import sys
-import threading
-import traceback
 from collections.abc import Iterator
 from typing import Any
 
@@ -17,26 +14,9 @@ from torch.overrides import TorchFunctionMode
 from fgrad import _torch
 from fgrad.calls.draws import DRAWS
 from fgrad.calls.operands import Args, Func, Kwargs
-
-# The threads of these only wait, or serve a notebook, a progress bar or a loader.
-_SERVICES = sys.stdlib_module_names | {
-    *("IPython", "ipykernel", "jupyter_client", "anyio", "decorator", "tornado", "traitlets", "zmq"),
-    *("debugpy", "execnet", "torch", "tqdm"),
-}
+from fgrad.transforms.generators import others_may_draw
 
 State = tuple[Any, ...]
-
-
-def _others_may_draw() -> bool:
-    if threading.active_count() == 1:
-        return False
-    own = threading.get_ident()
-    return any(
-        str(frame.f_globals.get("__name__")).partition(".")[0] not in _SERVICES
-        for thread, top in sys._current_frames().items()
-        if thread != own
-        for frame, _ in traceback.walk_stack(top)
-    )
 
 
 def _state() -> State:
@@ -129,7 +109,7 @@ class _BesideThreads(Draws, TorchFunctionMode):
 
 @contextlib.contextmanager
 def private_draws(role: str) -> Iterator[Draws]:
-    if not _others_may_draw():
+    if not others_may_draw():
         draws = Draws()
         try:
             yield draws

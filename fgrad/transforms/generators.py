@@ -10,6 +10,7 @@ import itertools
 import random
 import sys
 import threading
+import traceback
 import types
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
@@ -29,6 +30,23 @@ _CONTAINERS = frozenset([dict, collections.OrderedDict, list, tuple, set])
 _MAKERS = frozenset(["default_rng", "RandomState", "Random", "Generator", "spawn", "check_random_state"])
 _WAITS = frozenset(["start", "wait", "join"])  # of `threading`
 _DELEGATES = frozenset(["concurrent", "multiprocessing", "queue"])
+# The threads of these only wait, or serve a notebook, a progress bar or a loader.
+_SERVICES = sys.stdlib_module_names | {
+    *("IPython", "ipykernel", "jupyter_client", "anyio", "decorator", "tornado", "traitlets", "zmq"),
+    *("debugpy", "execnet", "torch", "tqdm"),
+}
+
+
+def others_may_draw() -> bool:
+    if threading.active_count() == 1:
+        return False
+    own = threading.get_ident()
+    return any(
+        str(frame.f_globals.get("__name__")).partition(".")[0] not in _SERVICES
+        for thread, top in sys._current_frames().items()
+        if thread != own
+        for frame, _ in traceback.walk_stack(top)
+    )
 
 
 class Closed:
@@ -96,8 +114,8 @@ class Generators:
         return set(map(id, self._own)).issuperset(map(id, _among(objects)))
 
     def rewind(self) -> None:
-        """Take the draws back, unless there is another thread, which may have got some of them."""
-        for generator, state in self._states if threading.active_count() == 1 else ():
+        """Take the draws back, unless another thread may have got some of them."""
+        for generator, state in () if others_may_draw() else self._states:
             if generator is random or isinstance(generator, random.Random):
                 generator.setstate(state)
             elif hasattr(generator, "set_state"):

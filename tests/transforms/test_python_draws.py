@@ -68,12 +68,17 @@ def test_a_generator_in_an_argument_or_behind_a_model():
 
 
 @pytest.mark.filterwarnings("ignore:.*it draws from")
-@pytest.mark.parametrize("threads", [1, 2])
-def test_the_draws_are_the_loops_unless_another_thread_may_have_seen_some(monkeypatch, threads):
-    monkeypatch.setattr(threading, "active_count", lambda: threads)
-    ours, theirs = np.random.default_rng(3), np.random.default_rng(3)
-    found = fgrad.vmap(lambda x: x + ours.random())(torch.zeros(4, dtype=torch.float64))
-    assert found.tolist() == theirs.random(7).tolist()[0 if threads == 1 else 3 :][:4]
+@pytest.mark.parametrize("other", ["a service", "the user's"])
+def test_the_draws_are_the_loops_unless_another_thread_may_have_seen_some(other):
+    done, ours, theirs = threading.Event(), np.random.default_rng(3), np.random.default_rng(3)
+    thread = threading.Thread(target=done.wait if other == "a service" else lambda: done.wait(60))
+    thread.start()
+    try:
+        found = fgrad.vmap(lambda x: x + ours.random())(torch.zeros(4, dtype=torch.float64))
+    finally:
+        done.set()
+        thread.join()
+    assert found.tolist() == theirs.random(7).tolist()[0 if other == "a service" else 3 :][:4]
 
 
 def test_draws_that_every_example_would_repeat_stay_vectorised():
