@@ -12,12 +12,13 @@ test: .venv/.installed-test
 	$(BIN)/python -m pytest -n 2
 
 test-slow: .venv/.installed-test
-	$(BIN)/python -m pytest -m slow
+	$(BIN)/python -m pytest -n 2 --dist worksteal -m slow
 
 lint: .venv/.installed-lint
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 
 notebooks: .venv/.installed-notebooks
 	$(BIN)/python notebooks/run.py
@@ -28,6 +29,7 @@ docs: | $(BIN)/pip
 bench: .venv/.installed-bench
 	$(BIN)/python -m benchmarks
 	$(BIN)/python -m benchmarks.attribution
+	$(BIN)/python -m benchmarks.recording
 	$(BIN)/python -m benchmarks.index
 	$(BIN)/python -m benchmarks.ranks
 

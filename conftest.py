@@ -1,3 +1,5 @@
+import doctest
+
 import pytest
 import torch
 
@@ -5,5 +7,11 @@ import fgrad
 
 
 @pytest.fixture(autouse=True)
-def _doctest_names(doctest_namespace):
+def _doctest_names(doctest_namespace, request):
     doctest_namespace.update(torch=torch, fgrad=fgrad)
+    doctest_namespace.pop("run", None)
+    if ".recording.run.Run." in request.node.name:  # its methods' examples go on from that of the class
+        names = dict(doctest_namespace)
+        examples = doctest.DocTestParser().get_examples(fgrad.influence.Run.__doc__)
+        exec("".join(example.source for example in examples), names)
+        doctest_namespace["run"] = names["run"]

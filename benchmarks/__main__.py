@@ -11,7 +11,18 @@ from benchmarks.options import Options
 from benchmarks.timing import machine
 from benchmarks.workloads import MODELS
 
-SECTIONS = ("reductions", "jit", "dense", "variance", "subsets", "memory", "growth", "losses", "transforms")
+SECTIONS = (
+    "reductions",
+    "jit",
+    "dense",
+    "variance",
+    "subsets",
+    "memory",
+    "growth",
+    "losses",
+    "replay",
+    "transforms",
+)
 
 
 def parse() -> tuple[list[str], Options]:

@@ -22,8 +22,9 @@ from torch import Tensor
 
 import fgrad
 from fgrad import _torch
-from fgrad.calls.draws import MissingKeyError
-from fgrad.calls.operands import map_tensors, tensors_in
+from fgrad._torch import messages
+from fgrad._torch.calls import map_tensors, tensors_in
+from fgrad.errors import MissingKeyError
 
 SCALES = torch.tensor([1.0, 0.913, 0.827], dtype=torch.float64)  # by example; round ones would make ties
 TOLERANCE = 1e-7
@@ -316,7 +317,7 @@ def unfit(info: Any, case: Case) -> str | None:
         with _torch.draws_refused():
             case.call([t.clone() for t in case.tensors])
     except Exception as error:
-        return "random" if _torch.is_refused_draw(error) else "torch's loop fails"
+        return "random" if messages.is_refused_draw(error) else "torch's loop fails"
     return None if torch.equal(state, torch.get_rng_state()) else "random"
 
 

@@ -10,7 +10,7 @@ from unittest import mock
 from torch.profiler import ProfilerActivity, profile
 
 from benchmarks.contest import Contender, Failure, Figure
-from fgrad.per_example import pages
+from fgrad._factors import pages
 
 METHOD = (
     "Memory is the highest running total of the torch profiler's allocation events during one call, its "

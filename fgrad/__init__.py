@@ -5,9 +5,9 @@ from types import ModuleType
 from typing import TYPE_CHECKING
 
 from fgrad import nn, optim, random, tree
-from fgrad.errors import FgradWarning
+from fgrad.errors import ChangedError, FgradWarning, MissingKeyError, WriteToClosureError
 from fgrad.io import StorageError, load, save
-from fgrad.per_example import ExampleGrads, check, per_example_grad
+from fgrad.per_example import ExampleGrads, Report, check, per_example_grad
 from fgrad.transforms import (
     checkpoint,
     custom_jvp,
@@ -32,10 +32,16 @@ from fgrad.tree import merge, partition
 if TYPE_CHECKING:
     from fgrad import curvature, influence, plot
 
+__version__ = "0.1.0"
+
 __all__ = [
+    "ChangedError",
     "ExampleGrads",
     "FgradWarning",
+    "MissingKeyError",
+    "Report",
     "StorageError",
+    "WriteToClosureError",
     "check",
     "checkpoint",
     "curvature",
@@ -77,4 +83,4 @@ def __getattr__(name: str) -> ModuleType:
 
 
 def __dir__() -> list[str]:
-    return __all__
+    return [*__all__, "__version__"]

@@ -1,4 +1,4 @@
-"""Warnings, and finding the user's line for them."""
+"""Warnings and errors, and finding the user's line for them."""
 
 from __future__ import annotations
 
@@ -28,6 +28,45 @@ class FgradWarning(UserWarning):
     ...     warnings.simplefilter("ignore", fgrad.FgradWarning)
     ...     fgrad.grad(lambda x: torch.ones(()))(torch.ones(2))
     tensor([0., 0.])
+    """
+
+
+class MissingKeyError(RuntimeError):
+    """Code draws random numbers where the result must not depend on torch's global generator.
+
+    >>> apply, params, _ = fgrad.nn.make_functional(torch.nn.Dropout())
+    >>> try:
+    ...     apply(params, torch.ones(3))
+    ... except fgrad.MissingKeyError:
+    ...     apply.using(train=False)(params, torch.ones(3))
+    tensor([1., 1., 1.])
+    """
+
+
+class WriteToClosureError(RuntimeError):
+    """A function writes in place to a tensor that it closes over, where no copy can take its place.
+
+    >>> w = torch.ones(2)
+    >>> try:
+    ...     fgrad.grad(lambda x: (x * w.mul_(2)).sum())(w)
+    ... except fgrad.WriteToClosureError:
+    ...     w
+    tensor([1., 1.])
+    """
+
+
+class ChangedError(RuntimeError, ValueError):
+    """What a result was computed from is no longer what it was, so it cannot be computed further.
+
+    >>> scale = torch.ones(())
+    >>> in_chunks = fgrad.per_example_grad(lambda w, x: scale * x[0] @ w, chunk_size=1)
+    >>> each = in_chunks(torch.ones(2), torch.eye(2))
+    >>> try:
+    ...     scale += 1
+    ...     each.norm()
+    ... except fgrad.ChangedError:
+    ...     in_chunks(torch.ones(2), torch.eye(2)).norm()
+    tensor([2., 2.])
     """
 
 

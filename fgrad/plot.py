@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import importlib
 import io
 from collections.abc import Mapping, Sequence
@@ -11,17 +12,20 @@ import numpy as np
 from torch import Tensor
 
 from fgrad.tree.core import describe
-from fgrad.tree.display import printable
+from fgrad.tree.display import counted, printable
 
 if TYPE_CHECKING:
+    from matplotlib.artist import Artist
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
-__all__ = ["by_layer", "tokens", "top_examples"]
+__all__ = ["by_layer", "by_step", "tokens", "top_examples"]
 
 # For positive and negative scores. Both can be told apart without seeing red and green.
 _HELPS, _HARMS = "#2b7bd6", "#e8702a"
 _FONT_SIZE = 9.56  # a monospace character is then 8 whole pixels wide, so hinting does not shift it
+_MOST_LINES = 10  # as many as matplotlib has colours
+_LABEL_LENGTH = 50
 
 
 def top_examples(
@@ -104,6 +108,63 @@ def by_layer(parts: Mapping[str, Any], *, limit: int = 20) -> Figure:
     return figure
 
 
+def by_step(scores: Any, *, labels: Any = None, unit: str = "step") -> Figure:
+    """When examples acted. `scores` is `(steps, n)`: one query's part of what `scores_by_step` returns.
+
+    Up to 10 examples get a line each, the running total that ends at their score, and `labels` has one for
+    each. More are added up: each step shows the sum of its positive scores, and of its negative. For
+    `scores_by_epoch`, pass `unit="epoch"`.
+
+    >>> scores = torch.tensor([[1.0, 0.0], [0.0, -0.5], [2.0, 0.0]])
+    >>> figure = fgrad.plot.by_step(scores, labels=["planted", "other"])
+    >>> figure.axes[0].lines[0].get_ydata().tolist()
+    [0.0, 1.0, 1.0, 3.0]
+    """
+    array = _array(scores, "scores")
+    if array.ndim != 2 or not array.size:
+        raise ValueError(
+            f"scores must have shape (steps, n), but has {array.shape}. Pick one query, as in "
+            "run.scores_by_step(queries, examples)[0], and keep the axis of the examples."
+        )
+    steps, count = array.shape
+    if labels is not None and len(labels) != count:
+        raise ValueError(
+            f"scores has {counted(count, 'column')}, but labels has {len(labels)}. Give one for each column."
+        )
+    if labels is not None and count > _MOST_LINES:
+        raise ValueError(
+            f"At most {_MOST_LINES} examples get a line and a label, but scores has {count}. Pick some "
+            "columns, or leave out labels to see the sums."
+        )
+    if count <= _MOST_LINES:
+        names = [f"column {n}" if labels is None else _label(labels, n) for n in range(count)]
+        names = [name if len(name) <= _LABEL_LENGTH else name[: _LABEL_LENGTH - 1] + "…" for name in names]
+    else:
+        names = ["positive", "negative"]
+    figure = _figure(5.6 + 0.075 * max(map(len, names)), 3)
+    axes = figure.subplots()
+    handles: Sequence[Artist]
+    if count <= _MOST_LINES:
+        handles = axes.plot(np.pad(array.cumsum(0), ((1, 0), (0, 0))))
+        axes.set_ylabel("running total of the score")
+    else:  # outlines, since thousands of bars are slow to draw
+        handles = [
+            axes.stairs(array.clip(min=0).sum(1), fill=True, color=_HELPS),
+            axes.stairs(array.clip(max=0).sum(1), fill=True, color=_HARMS),
+        ]
+        axes.set_ylabel("sum of scores")
+    axes.set(xlim=(0, steps), xlabel=unit)
+    axes.locator_params("x", integer=True)
+    axes.axhline(0, color="gray", linewidth=0.8, zorder=1)
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.tick_params(labelsize=_FONT_SIZE)
+    # The names come afterwards, since a legend may drop those that start with an underscore.
+    legend = figure.legend(handles, [""] * len(names), loc="outside right upper", frameon=False)
+    for text, name in zip(legend.get_texts(), names, strict=True):
+        text.set(text=name, **_PLAIN)
+    return figure
+
+
 def tokens(tokens: Sequence[Sequence[str]], scores: Any, *, width: int = 90) -> Figure:
     """Texts with each token shaded by its score: blue if positive, orange if negative, all on one scale.
 
@@ -168,20 +229,14 @@ def _figure(width: float, height: float, layout: str | None = "constrained") -> 
     except ImportError:
         raise ImportError("fgrad.plot needs matplotlib: pip install matplotlib") from None
     figure: Figure = kind((width, height), layout=layout)
-    vars(figure)["_repr_png_"] = _Picture(figure)
+    vars(figure)["_repr_png_"] = functools.partial(_png, figure)
     return figure
 
 
-class _Picture:
+def _png(figure: Figure) -> bytes:
     """Until pyplot has been used, a notebook knows no way to show a figure."""
-
-    def __init__(self, figure: Figure) -> None:
-        self._figure = figure
-
-    def __call__(self) -> bytes:
-        stream = io.BytesIO()
-        self._figure.savefig(stream, format="png")
-        return stream.getvalue()
+    figure.savefig(stream := io.BytesIO(), format="png")
+    return stream.getvalue()
 
 
 def _array(value: Any, name: str) -> Any:

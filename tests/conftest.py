@@ -3,6 +3,8 @@ import os
 import pytest
 import torch
 
+from fgrad import _torch
+
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
 
@@ -17,3 +19,11 @@ def float64():
     torch.set_default_dtype(torch.float64)
     yield
     torch.set_default_dtype(torch.float32)
+
+
+@pytest.fixture
+def compiled(monkeypatch):
+    """The graphs that reach the compiler. They run as they are, since compiling takes seconds."""
+    graphs = []
+    monkeypatch.setattr(_torch, "inductor", lambda graph, inputs: graphs.append(graph) or graph)
+    return graphs

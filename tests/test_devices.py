@@ -14,11 +14,11 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.data import DataLoader, Dataset, TensorDataset
 
 import fgrad
+from fgrad._dataset import group
+from fgrad._dataset.loaders import OrderedLoader
 from fgrad._torch import devices
 from fgrad.curvature import kronecker
-from fgrad.data import group
-from fgrad.data.loaders import OrderedLoader
-from fgrad.influence.methods import METHODS, base
+from fgrad.influence.methods import METHODS, base, inverse
 from tests.truth import assert_close, functional
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
@@ -48,14 +48,23 @@ def reductions(loss, params, data, key):
 
 
 def questions(loss, params, data, method):
-    options = {"arnoldi": {"rank": 2}, "lissa": {"tolerance": 0.1}, "projected": {"dim": 8}}.get(method, {})
+    few_steps = {"damping": 10.0, "tolerance": 0.1}
+    options = {"arnoldi": {"rank": 2}, "cg": few_steps, "lissa": few_steps, "projected": {"dim": 8}}.get(
+        method, {}
+    )
     name = "trak" if method == "projected" else method
     within = {"table.weight": slice(1, 8)}
     fitted = fgrad.influence.fit(loss, params, data, method=name, batch_size=4, within=within, **options)
     if method in ("cg", "lissa"):
         return [fitted.scores(data, reduction="mean")]
-    found = [fitted.top_k(data, 2).values, fitted.self_influence(), fitted.group_effect(data, [[0, 5]])]
-    return [*found, fitted.scores_by(data, {"part": {"conv": 0}}), fitted.token_scores(data, data)]
+    found = [fitted.self_influence(), fitted.scores_by(data, {"part": {"conv": 0}, "whole": "**"})]
+    if method == "ekfac":  # the rest is the same code for all methods
+        found += [
+            fitted.top_k(data, 2).values,
+            fitted.group_effect(data, [[0, 5]]),
+            fitted.token_scores(data, data),
+        ]
+    return found
 
 
 def assert_same(found, expected, device, tolerance):
@@ -210,7 +219,7 @@ WITHOUT_FLOAT64 = {
     "fills": drawn(lambda x: x.clone().exponential_() + x.clone().cauchy_() + x.clone().geometric_(0.3)),
     "mean": lambda x: each_of(x).mean(),
     "weighted sum": lambda x: each_of(x).sum([1.0, 2.0, 3.0, 4.0]),
-    "solve": lambda x: base.solved(base.cholesky(x @ x.T, 0.1), x),
+    "solve": lambda x: inverse.solved(inverse.cholesky(x @ x.T, 0.1), x),
     "thin eigh": lambda x: kronecker._eigh(
         torch.outer(x.repeat(2, 1).flatten(), x.repeat(2, 1).flatten()), 1
     )[0],

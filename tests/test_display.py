@@ -94,6 +94,50 @@ def test_by_layer_keeps_the_largest_and_loses_nothing():
     assert figure._repr_png_().startswith(b"\x89PNG")
 
 
+def test_by_step_ends_each_line_at_the_score_of_a_real_run():
+    model, x = nn.Linear(1, 1, bias=False), torch.tensor([[0.0], [1.0], [5.0]])
+    optimizer, _ = torch.optim.SGD(model.parameters(), 0.1), nn.init.zeros_(model.weight)
+
+    def loss(model, x):
+        return (model.weight - x).square().mean()
+
+    loader = torch.utils.data.DataLoader(x, batch_size=2)
+    run = fgrad.influence.record(model, optimizer, loader, loss, progress=False)
+    for _ in range(3):
+        for batch in run.loader:
+            optimizer.zero_grad()
+            loss(model, batch).backward()
+            optimizer.step()
+    query = torch.tensor([[5.5]])
+    for scores, unit, end in [
+        (run.scores_by_step(query), "step", 6),
+        (run.scores_by_epoch(query), "epoch", 3),
+    ]:
+        [axes] = fgrad.plot.by_step(scores[0], unit=unit).axes
+        assert (axes.get_xlabel(), axes.get_xlim()) == (unit, (0, end))
+        for line, score in zip(axes.lines, run.scores(query)[0].tolist(), strict=False):
+            assert line.get_xydata()[[0, -1]].flatten().tolist() == pytest.approx(
+                [0, 0, end, score], abs=1e-5
+            )
+
+
+def test_by_step_shows_any_label_as_text():
+    figure = fgrad.plot.by_step([[1, 2, 3, 4]], labels=[HOSTILE, "_private", "long " * 99, torch.tensor(7)])
+    hostile, private, long, number = (text.get_text() for text in figure.legends[0].get_texts())
+    assert "$x^$" in hostile
+    assert (private, number) == ("_private", "7")
+    assert (len(long), long[-1]) == (50, "…")
+    assert figure._repr_png_().startswith(b"\x89PNG")
+
+
+def test_by_step_adds_up_many_examples_by_sign():
+    figure = fgrad.plot.by_step(torch.tensor([[1.0, -2.0], [0.0, 3.0]]).repeat(1, 6))
+    names = [text.get_text() for text in figure.legends[0].get_texts()]
+    sums = [patch.get_data().values.tolist() for patch in figure.axes[0].patches]
+    assert dict(zip(names, sums, strict=True)) == {"positive": [6, 18], "negative": [-12, 0]}
+    assert figure._repr_png_().startswith(b"\x89PNG")
+
+
 def test_tokens_wrap_and_share_one_scale():
     figure = fgrad.plot.tokens(
         [["aaaa", "bb", "cccc"], [HOSTILE]], torch.tensor([[1.0, 0, -4], [2, 0, 0]]), width=8
@@ -112,6 +156,11 @@ def test_bad_pictures():
             torch.ones(2, 4, 4), top, queries=torch.ones(2, 4, 4)
         ),
         "token t": lambda: fgrad.plot.tokens([["a", "b"]], [[1.0]]),
+        "Pick one query": lambda: fgrad.plot.by_step(torch.ones(1, 4, 2)),
+        r"has \(4, 0\)": lambda: fgrad.plot.by_step(torch.ones(4, 0)),
+        "2 columns, but labels has 4": lambda: fgrad.plot.by_step(torch.ones(4, 2), labels="abcd"),
+        "leave out labels": lambda: fgrad.plot.by_step(torch.ones(4, 11), labels=range(11)),
+        "scores holds NaN": lambda: fgrad.plot.by_step([[torch.inf]]),
         "NaN": lambda: fgrad.plot.by_layer({"a": torch.tensor([torch.nan])}),
     }.items():
         with pytest.raises(ValueError, match=message):

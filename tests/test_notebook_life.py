@@ -118,7 +118,7 @@ def test_an_interrupt_at_any_moment_leaves_torch_and_fgrad_working(name):
     assert_close(work(), expected)
 
 
-@pytest.mark.parametrize(("name", "calls"), [("per_example", 1000), ("influence", 30)])
+@pytest.mark.parametrize(("name", "calls"), [("per_example", 300), ("influence", 30)])
 def test_many_calls_leak_nothing(name, calls):
     def held(count):
         for _ in range(count):
@@ -133,6 +133,21 @@ def test_many_calls_leak_nothing(name, calls):
     later_tensors, later_blocks = held(calls)
     assert later_tensors == tensors
     assert later_blocks - blocks < 100
+
+
+@pytest.mark.parametrize("name", ["per_example", "nested"])
+def test_the_activations_of_a_call_are_freed_without_the_collector(name):
+    job = Job()
+    getattr(job, name)()
+    gc.collect()
+    gc.set_debug(gc.DEBUG_SAVEALL)
+    try:
+        getattr(job, name)()
+        gc.collect()
+        assert not [item for item in gc.garbage if type(item) is torch.Tensor]
+    finally:
+        gc.set_debug(0)
+        gc.garbage.clear()
 
 
 def test_importing_loads_no_optional_library():

@@ -10,6 +10,7 @@ import warnings
 import torch
 
 from benchmarks.attribution import sections
+from benchmarks.attribution.language import LanguageTask
 from benchmarks.attribution.methods import METHODS
 from benchmarks.attribution.tasks import TASKS
 from benchmarks.timing import machine
@@ -20,7 +21,8 @@ SECTIONS = {"quality": sections.quality, "speed": sections.speed, "mislabels": s
 def parse() -> tuple[list[str], sections.Choice]:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.attribution", description=__doc__)
     parser.add_argument("sections", nargs="*", metavar="section", help=f"of {', '.join(SECTIONS)}")
-    parser.add_argument("--tasks", nargs="+", choices=TASKS, default=list(TASKS))
+    tasks = [*TASKS, LanguageTask.name]
+    parser.add_argument("--tasks", nargs="+", choices=tasks, default=tasks)
     parser.add_argument("--methods", nargs="+", choices=METHODS, default=list(METHODS), help="fgrad's rows")
     parser.add_argument("--no-peers", action="store_true", help="leave out the peers, and so all of speed")
     given = parser.parse_args()

@@ -12,7 +12,9 @@ MEMBER_DAMPING = 0.02
 
 
 def single(**options: object) -> Callable[[Task], Fitted]:
-    return lambda task: fit(task.loss, task.params, task.train, progress=False, **options)
+    return lambda task: fit(
+        task.loss, task.params, task.train, batch_size=task.scoring_batch_size, progress=False, **options
+    )
 
 
 def of_halves(task: Task) -> Fitted:
@@ -48,5 +50,5 @@ LDS_TARGETS = {"defaults": {"logistic": 0.72, "mlp": 0.45}, BEST: {"logistic": 0
 # None for the survey, whose own labels are too noisy for a flipped one to stand out.
 AUC_TARGETS = {BEST: {"logistic": 0.98, "mlp": 0.98, "cnn": 0.98}}
 # How many times as fast as the peer.
-EKFAC_TARGETS = {"mlp": 5.0, "cnn": 2.0}
+EKFAC_TARGETS = {"mlp": 5.0, "cnn": 2.0, "gpt2": 2.0}
 DOT_TARGETS = {"mlp": 20.0}

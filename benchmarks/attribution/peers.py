@@ -14,8 +14,6 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from benchmarks.attribution.tasks import Task
 
-BATCH_SIZE = 512
-
 
 class Kronfluence:
     """EK-FAC, fitted once for any number of dampings. Made by `kronfluence`."""
@@ -25,14 +23,18 @@ class Kronfluence:
 
         class Classification(kronfluence.Task):
             def compute_train_loss(self, batch, model, sample=False):
-                logits = model(batch[0])
-                labels = torch.multinomial(logits.detach().softmax(-1), 1)[:, 0] if sample else batch[1]
+                logits, labels = model(batch[0]).flatten(0, -2), batch[1].flatten()
+                if sample:
+                    labels = torch.multinomial(logits.detach().softmax(-1), 1)[:, 0]
                 return F.cross_entropy(logits, labels, reduction="sum")
 
             def compute_measurement(self, batch, model):
                 return self.compute_train_loss(batch, model)
 
-        self._arguments = kronfluence.ScoreArguments
+            def get_influence_tracked_modules(self):
+                return task.layers
+
+        self._arguments, self._batch_size = kronfluence.ScoreArguments, task.scoring_batch_size
         self._train, self._queries = TensorDataset(*task.train), TensorDataset(*task.queries)
         self._analyzer = kronfluence.Analyzer(
             task.name,
@@ -44,7 +46,7 @@ class Kronfluence:
             output_dir=directory,
         )
         torch.manual_seed(0)  # it samples labels from the global generator
-        self._analyzer.fit_all_factors("ekfac", self._train, per_device_batch_size=BATCH_SIZE)
+        self._analyzer.fit_all_factors("ekfac", self._train, per_device_batch_size=self._batch_size)
 
     def scores(self, damping: float | None = None) -> Tensor:
         name = f"pairwise{damping}"
@@ -54,14 +56,14 @@ class Kronfluence:
             self._queries,
             self._train,
             per_device_query_batch_size=len(self._queries),
-            per_device_train_batch_size=BATCH_SIZE,
+            per_device_train_batch_size=self._batch_size,
             score_args=None if damping is None else self._arguments(damping_factor=damping),
         )
         return self._analyzer.load_pairwise_scores(name)["all_modules"]
 
     def self_influence(self) -> Tensor:
         self._analyzer.compute_self_scores(
-            "self", "ekfac", self._train, per_device_train_batch_size=BATCH_SIZE
+            "self", "ekfac", self._train, per_device_train_batch_size=self._batch_size
         )
         return self._analyzer.load_self_scores("self")["all_modules"]
 
@@ -104,7 +106,7 @@ def captum(task: Task) -> Tensor:
         checkpoints=["already loaded"],
         checkpoints_load_func=lambda model, path: 1.0,
         loss_fn=nn.CrossEntropyLoss(reduction="sum"),
-        batch_size=BATCH_SIZE,
+        batch_size=task.scoring_batch_size,
         sample_wise_grads_per_batch=True,
     )
     return tracin.influence(task.queries).detach()

@@ -7,7 +7,8 @@ from torch import Tensor
 
 import fgrad
 from benchmarks.attribution import methods, peers
-from benchmarks.attribution.tasks import Task, load
+from benchmarks.attribution.language import LanguageTask
+from benchmarks.attribution.tasks import TASKS, Task, load
 from benchmarks.checks import WrongNumbers
 from benchmarks.contest import Contender, Failure, race, ratio, ready
 from benchmarks.options import Options
@@ -32,9 +33,14 @@ class Choice:
     methods: Sequence[str]
     peers: bool
 
+    @property
+    def with_truth(self) -> list[str]:
+        """The tasks that are trained, and so have scores to judge."""
+        return [name for name in self.tasks if name in TASKS]
+
 
 def quality(choice: Choice) -> None:
-    tasks = [load(name) for name in choice.tasks]
+    tasks = [load(name) for name in choice.with_truth]
 
     def judge(task: Task, fitted: Fitted) -> evaluate.Estimate:
         return task.lds(fitted.scores(task.queries, task.measure), RESAMPLES)
@@ -49,7 +55,7 @@ def quality(choice: Choice) -> None:
             }.items():
                 yield [name, *(_cell(_attempt(_lds_by, score, task)) for task in tasks)]
 
-    table("Linear datamodeling score, with its 95% interval.", ["", *choice.tasks], rows())
+    table("Linear datamodeling score, with its 95% interval.", ["", *choice.with_truth], rows())
 
 
 def speed(choice: Choice) -> None:
@@ -60,7 +66,7 @@ def speed(choice: Choice) -> None:
         ):
             for name in choice.tasks:
                 if name in targets and method in choice.methods:
-                    seconds = race(contenders(load(name)), Options())
+                    seconds = race(contenders(load(name) if name in TASKS else LanguageTask()), Options())
                     ours, theirs = seconds["fgrad"], seconds["peer"]
                     speedup = at_least(ratio(theirs, ours), targets[name])
                     yield [f"{method} on {name}", milliseconds(ours), peer, milliseconds(theirs), speedup]
@@ -71,7 +77,7 @@ def speed(choice: Choice) -> None:
 
 
 def mislabels(choice: Choice) -> None:
-    tasks = [load(name, FLIPPED) for name in choice.tasks]
+    tasks = [load(name, FLIPPED) for name in choice.with_truth]
 
     def judge(task: Task, fitted: Fitted | peers.Kronfluence) -> evaluate.Estimate:
         return evaluate.mislabel_auc(fitted.self_influence(), task.is_mislabelled, resamples=RESAMPLES)
@@ -87,7 +93,7 @@ def mislabels(choice: Choice) -> None:
             yield ["kronfluence, defaults", *(_cell(_attempt(by_kronfluence, task)) for task in tasks)]
 
     caption = f"AUC of self-influence with {FLIPPED:.0%} of the labels flipped, with its 95% interval."
-    table(caption, ["", *choice.tasks], rows())
+    table(caption, ["", *choice.with_truth], rows())
 
 
 def _fgrad_rows(

@@ -66,6 +66,9 @@ TASKS = {
 class Task:
     """`loss` is what is trained, weight decay included. `measure` is the cross-entropy alone."""
 
+    layers = None  # that the peers score through: all
+    scoring_batch_size = 512
+
     def __init__(self, name: str, flipped: float = 0.0) -> None:
         self.name, self.settings = name, TASKS[name]
         (x, y), self.queries = self.settings.data()

@@ -4,10 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import sys
 import threading
-import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, ParamSpec, TypeVar
 
 import torch
@@ -16,8 +14,10 @@ from torch._C import _functorch as functorch
 from torch._compile import _disable_dynamo
 from torch._functorch import eager_transforms
 from torch.autograd import forward_ad
+from torch.overrides import TorchFunctionMode
+from torch.utils._device import DeviceContext
 
-from fgrad.interrupts import Shield
+from fgrad._torch.interrupts import Shield
 
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
@@ -29,19 +29,20 @@ _load_batching_rules = vars(torch._functorch.vmap)["lazy_load_decompositions"]  
 current_level: Callable[[], int | None] = functorch.maybe_current_level
 level_of: Callable[[Tensor], int] = functorch.maybe_get_level
 is_wrapped: Callable[[Tensor], bool] = functorch.is_functorch_wrapped_tensor
+_unwrapped: Callable[[Tensor], Tensor] = functorch.get_unwrapped
 
 
 def layers(tensor: Tensor) -> Iterator[Tensor]:
     """The tensor as each transform sees it, from the innermost transform to plain torch."""
     yield tensor
     while is_wrapped(tensor):
-        tensor = functorch.get_unwrapped(tensor)
+        tensor = _unwrapped(tensor)
         yield tensor
 
 
 def raw(tensor: Tensor) -> Tensor:
     while is_wrapped(tensor):
-        tensor = functorch.get_unwrapped(tensor)
+        tensor = _unwrapped(tensor)
     return tensor
 
 
@@ -145,7 +146,7 @@ class VmapLevel:
         """Whether the tensor has a value per example of this level."""
         level = level_of(tensor)
         while level > self.number:
-            tensor = functorch.get_unwrapped(tensor)
+            tensor = _unwrapped(tensor)
             level = level_of(tensor)
         return level == self.number
 
@@ -166,7 +167,7 @@ class VmapLevel:
     def peel(self, tensor: Tensor) -> Tensor:
         """Drop the wrappers of derivatives taken inside this level, keeping the values."""
         while level_of(tensor) > self.number and functorch.is_gradtrackingtensor(tensor):
-            tensor = functorch.get_unwrapped(tensor)
+            tensor = _unwrapped(tensor)
         return tensor
 
     def suspended(self) -> Suspension:
@@ -182,7 +183,7 @@ class Suspension:
         self.popped: list[Any] = []
 
     def __enter__(self) -> None:
-        for _ in range(self.number, (current_level() or 0) + 1):
+        while (current_level() or 0) >= self.number:
             self.popped.append(functorch.pop_dynamic_layer_stack())
 
     def __exit__(self, *error: object) -> None:
@@ -250,11 +251,15 @@ unwrap_for_grad = functorch._unwrap_for_grad
 # ---------------------------------------------------------------- tensors
 
 
+_storage_address: Callable[[Tensor], int] = _C._storage_address
+
+
 def storage_key(tensor: Tensor) -> int:
     """Equal for tensors that share memory, for as long as they live."""
-    tensor = raw(tensor)
+    while is_wrapped(tensor):
+        tensor = _unwrapped(tensor)
     try:
-        return int(_C._storage_address(tensor))
+        return _storage_address(tensor)
     except RuntimeError:  # sparse layouts have no storage
         return id(tensor)
 
@@ -263,13 +268,21 @@ def version(tensor: Tensor) -> int:
     return raw(tensor)._version
 
 
-_unsafe_view = torch.ops.aten._unsafe_view.default
+_unsafe_view = torch.ops.aten._unsafe_view.default._op
 
 
 def reshape_untracked(fresh: Tensor, shape: tuple[int, ...]) -> Tensor:
     """Reshape a tensor that nobody else holds. Writing to the result then costs no copy in backward."""
     result: Tensor = _unsafe_view(fresh, shape)
     return result
+
+
+def view_base(tensor: Tensor) -> Tensor | None:
+    return tensor._base
+
+
+def has_setup_context(function: Any) -> bool:
+    return bool(torch.autograd.function._is_setup_context_defined(function.setup_context))
 
 
 def tensor_hooks(tensor: Tensor) -> list[Callable[..., Any]]:
@@ -305,6 +318,48 @@ functions_unwatched: Callable[[], contextlib.AbstractContextManager[None]] = _C.
 functions_watched: Callable[[], contextlib.AbstractContextManager[None]] = _C._EnableTorchFunction
 autocast_is_on: Callable[[], bool] = _C._is_any_autocast_enabled
 
+# ---------------------------------------------------------------- modes
+
+_PLAIN_DISPATCH = vars(Tensor)["__torch_function__"].__func__
+DefaultDevice = DeviceContext
+push_mode: Callable[[TorchFunctionMode], None] = _C._push_on_torch_function_stack
+pop_mode: Callable[[], TorchFunctionMode] = _C._pop_torch_function_stack
+
+
+mode_stack: Callable[[], list[TorchFunctionMode]] = torch.overrides._get_current_function_mode_stack
+
+
+class Modes:
+    """Puts these in the place of the running modes, outermost first."""
+
+    def __init__(self, modes: Sequence[TorchFunctionMode]) -> None:
+        self._modes = modes
+
+    def __enter__(self) -> None:
+        modes, self._modes = self._modes, [pop_mode() for _ in mode_stack()][::-1]
+        for mode in modes:
+            push_mode(mode)
+
+    def __exit__(self, *error: object) -> None:
+        self.__enter__()
+
+
+def overriding_class(tensors: Iterable[Tensor]) -> Any:
+    """The subclass whose own `__torch_function__` a call on these would reach, if there is one."""
+    for tensor in tensors:
+        if type(tensor) is not Tensor and _C._is_torch_function_enabled():
+            method = getattr(tensor.__torch_function__, "__func__", _PLAIN_DISPATCH)
+            if method is not _PLAIN_DISPATCH:
+                return type(tensor)
+    return None
+
+
+def next_mode() -> TorchFunctionMode | None:
+    """The one that would see a call made now."""
+    depth = _C._len_torch_function_stack()
+    return _C._get_function_stack_at(depth - 1) if depth else None
+
+
 # ---------------------------------------------------------------- random draws
 
 # Under this dispatch key torch refuses to draw, also in TorchScript and C++, and in this thread only.
@@ -321,127 +376,8 @@ def draws_allowed() -> contextlib.AbstractContextManager[None]:
     return guard
 
 
-def is_refused_draw(error: BaseException) -> bool:
-    return isinstance(error, RuntimeError) and "random operations inside of vmap" in str(error)
-
-
-# ---------------------------------------------------------------- modules
-
-BatchNorm = nn.modules.batchnorm._BatchNorm
-BackwardHookFunction: Any = nn.modules._functions.BackwardHookFunction
-WRAPPER_SEGMENTS = {"OptimizedModule": "_orig_mod", "DataParallel": "module"}
-
-
-def eager_attributes(module: nn.Module) -> dict[str, Any]:
-    """The module's attributes, changed so that it runs uncompiled and in the calling thread."""
-    attributes = dict(vars(module))
-    attributes.pop("_compiled_call_impl", None)
-    if isinstance(module, nn.DataParallel):
-        attributes["device_ids"] = module.device_ids[:1]
-    if _is_compiled(module):
-        attributes["forward"] = module._orig_mod
-        attributes.pop("_forward", None)
-    if "torch._dynamo" in sys.modules:
-        innermost = torch._dynamo.eval_frame.innermost_fn
-        attributes.update(
-            {k: innermost(v) for k, v in attributes.items() if isinstance(v, types.FunctionType)}
-        )
-    return attributes
-
-
-class _EagerEverywhere:
-    """Before torch 2.13 the only switch is for all threads, so the last of them to leave turns it back."""
-
-    def __init__(self) -> None:
-        self._lock, self._users, self._stance = threading.Lock(), 0, contextlib.ExitStack()
-
-    def __enter__(self) -> None:
-        with self._lock:
-            if not self._users:
-                self._stance.enter_context(torch.compiler.set_stance("force_eager"))
-            self._users += 1
-
-    def __exit__(self, *error: object) -> None:
-        with self._lock:
-            self._users -= 1
-            if not self._users:
-                self._stance.close()
-
-
-_EAGER_EVERYWHERE = _EagerEverywhere()
-
-
-def compiler_off() -> contextlib.AbstractContextManager[None]:
-    """Compiled functions run as plain Python."""
-    if (frames := sys.modules.get("torch._dynamo.eval_frame")) is None:
-        return contextlib.nullcontext()
-    return getattr(frames, "_use_eager_on_nested_compile", lambda: _EAGER_EVERYWHERE)()
-
-
-def independent_class(module: nn.Module) -> type:
-    """The module's class. A parametrized module's is made anew: it holds the module, and changes with it."""
-    cls = type(module)
-    if not nn.utils.parametrize.is_parametrized(module):
-        return cls
-    names: Any = module.parametrizations
-    members = {name: _parametrized(name) for name in names}
-    return type(cls.__name__, cls.__bases__, {**vars(cls), **members})
-
-
-def _parametrized(name: str) -> property:
-    parametrize: Any = nn.utils.parametrize
-
-    def read(module: Any) -> Any:
-        compute = module.parametrizations[name]
-        if not parametrize._cache_enabled:
-            return compute()
-        cache = parametrize._cache
-        return cache[compute] if compute in cache else cache.setdefault(compute, compute())
-
-    return property(read, lambda module, value: module.parametrizations[name].right_inverse(value))
-
-
-def weak_backward_hooks(module: nn.Module) -> dict[int, Callable[..., Any]]:
-    """Those from the older `register_backward_hook`."""
-    return module._backward_hooks if getattr(module, "_is_full_backward_hook", None) is False else {}
-
-
-def mark_as_parameter(tensor: Any) -> None:
-    """`isinstance(tensor, nn.Parameter)` then holds."""
-    tensor._is_param = True
-
-
-def view_base(tensor: Tensor) -> Tensor | None:
-    return tensor._base
-
-
-def restore_wrapper(module: Any, device_ids: list[int] | None) -> None:
-    """Undo `eager_attributes` on a copy of a module, and stop sharing a class with other copies."""
-    if (cls := independent_class(module)) is not type(module):
-        module.__class__ = cls
-    if _is_compiled(module):
-        module._initialize()
-    if device_ids is not None:
-        module.device_ids = device_ids
-
-
-def _is_compiled(module: nn.Module) -> bool:
-    return "torch._dynamo" in sys.modules and isinstance(module, torch._dynamo.OptimizedModule)
-
-
-def is_compiler_state(value: object) -> bool:
-    """Or an operator, as in an exported module."""
-    homes = ("torch._dynamo", "torch._inductor", "torch._ops")
-    return type(value).__module__.startswith(homes) and not isinstance(value, nn.Module)
-
-
-def has_setup_context(function: Any) -> bool:
-    return bool(torch.autograd.function._is_setup_context_defined(function.setup_context))
-
-
 # ---------------------------------------------------------------- tracing and compiling
 
-DispatchMode = torch.utils._python_dispatch.TorchDispatchMode
 untraced = torch.utils._python_dispatch._disable_current_modes
 read_scalar = torch.ops.aten._local_scalar_dense.default
 _TRACER = _C._TorchDispatchModeKey.PROXY
@@ -510,29 +446,3 @@ def entry_point(function: Callable[_P, _T]) -> Callable[_P, _T]:
 def _call_uncompiled(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     with Shield():
         return function(*args, **kwargs)
-
-
-# ---------------------------------------------------------------- state dicts
-
-EXTRA_STATE = "_extra_state"
-CHECKPOINT_SEGMENT = "_checkpoint_wrapped_module"
-
-
-def persistent_buffers(model: nn.Module) -> Iterator[Tensor]:
-    """Those that `state_dict` holds, found without running the model's hooks."""
-    for module in model.modules():
-        for name, buffer in module.named_buffers(recurse=False, remove_duplicate=False):
-            if name not in module._non_persistent_buffers_set:
-                yield buffer
-
-
-def vacant_buffers(module: nn.Module) -> list[str]:
-    """The names of the module's own buffers that are `None`."""
-    return [name for name, buffer in module._buffers.items() if buffer is None]
-
-
-# ---------------------------------------------------------------- what tensors look like
-
-ParameterMeta: Any = type(nn.Parameter)
-# Attributes that libraries put on tensors, some on every parameter, and that no forward reads.
-BOOKKEEPING = ("_is_param", "_is_hf_initialized", "_dynamo_", "fgrad_")

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -55,6 +56,30 @@ def autocast_dtype(tensor: Tensor) -> torch.dtype | None:
         return None
     is_on = torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
     return torch.get_autocast_dtype(kind) if is_on else None
+
+
+def without_autocast() -> contextlib.AbstractContextManager[Any]:
+    if not _torch.autocast_is_on():
+        return contextlib.nullcontext()
+    stack = contextlib.ExitStack()
+    for device in autocast_settings():
+        stack.enter_context(torch.autocast(device, enabled=False))
+    return stack
+
+
+@contextlib.contextmanager
+def under_autocast(settings: dict[str, torch.dtype]) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        for device, dtype in settings.items():
+            stack.enter_context(torch.autocast(device, dtype))
+        yield
+
+
+def autocast_settings() -> dict[str, torch.dtype]:
+    if not _torch.autocast_is_on():
+        return {}
+    devices = ("cpu", "cuda", "mps", "xpu")
+    return {d: torch.get_autocast_dtype(d) for d in devices if torch.is_autocast_enabled(d)}
 
 
 # ---------------------------------------------------------------- checks

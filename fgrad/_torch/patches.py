@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import operator
 import random
@@ -18,7 +19,7 @@ _Func = Callable[..., Any]
 
 _warn_of_vmap_fallback: Any = vars(torch._C._functorch)["_set_vmap_fallback_warning_enabled"]
 
-_lock = threading.Lock()
+_lock = threading.RLock()  # a finalizer may leave a patch at any moment
 
 
 class Patches:
@@ -52,6 +53,22 @@ class Patches:
             self._rows, self._replacements if is_on else self._originals, strict=True
         ):
             setattr(owner, name, value)
+
+
+@functools.cache  # all threads must count on the same
+def patch(owner: object, name: str, replace: _Func) -> Patches:
+    return Patches((owner, name, replace))
+
+
+def compiler_off() -> contextlib.AbstractContextManager[None]:
+    """Compiled functions run as plain Python. Before torch 2.13 the only switch is for all threads."""
+    if (frames := sys.modules.get("torch._dynamo.eval_frame")) is None:
+        return contextlib.nullcontext()
+    return getattr(frames, "_use_eager_on_nested_compile", lambda: patch(frames, "_stance", _eager))()
+
+
+def _eager(stance: Any) -> Any:
+    return type(stance)("force_eager")
 
 
 def seeds_over_entropy(on_seed: Callable[[], None]) -> Patches:
@@ -114,6 +131,7 @@ class Interception(Patches):
             (torch, "cond", through(on_cond)),
             (torch, "compile", through(on_compile)),
             (torch.jit.ScriptFunction, "__call__", script_call),
+            (torch.ScriptMethod, "__call__", script_call),
             (random, "_urandom", through(read_entropy)),  # NumPy seeds itself through it too
             (random.Random, "seed", seed),
         )

@@ -6,6 +6,9 @@ import weakref
 from collections.abc import Iterator
 from typing import Any
 
+import torch
+from torch import Tensor
+
 from fgrad._torch import library
 
 _known: weakref.WeakKeyDictionary[Any, list[tuple[int, str]]] = weakref.WeakKeyDictionary()
@@ -23,6 +26,17 @@ def written_arguments(function: Any) -> list[tuple[int, str]]:
             if any(aliases.may_contain_alias(value, target) for target in targets)
         ]
     return _known[function]
+
+
+def reads_memory(function: Any) -> bool:
+    """Whether a function or a method takes values out of a tensor without the dispatcher."""
+    return bool(function.inlined_graph.findAllNodes("prim::tolist"))
+
+
+def reads_unseen(tensor: Tensor) -> None:
+    """A call that does nothing, by which modes learn of such a read."""
+    if torch.overrides.has_torch_function((tensor,)):
+        torch.overrides.handle_torch_function(reads_unseen, (tensor,), tensor)
 
 
 def foreign_operators(function: Any) -> list[str]:

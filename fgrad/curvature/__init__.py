@@ -1,11 +1,10 @@
 """The curvature of a training loss in the chosen parameters: operators, approximations and solvers."""
 
-from fgrad.curvature.cutter import output
 from fgrad.curvature.eigen import Eigenpairs
+from fgrad.curvature.errors import CurvatureError, NoOutputError, NotPositiveError
 from fgrad.curvature.kinds import empirical_fisher, ggn, hessian
-from fgrad.curvature.kronecker import Kronecker
-from fgrad.curvature.losses import CurvatureError
-from fgrad.curvature.operators import Curvature
+from fgrad.curvature.operators import Curvature, Kronecker
+from fgrad.curvature.outputs.detaching import output
 from fgrad.curvature.solvers import Solution
 
 __all__ = [
@@ -13,6 +12,8 @@ __all__ = [
     "CurvatureError",
     "Eigenpairs",
     "Kronecker",
+    "NoOutputError",
+    "NotPositiveError",
     "Solution",
     "empirical_fisher",
     "ggn",

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from fgrad._dataset.space import Space
 from fgrad.curvature.solvers import Multiply
-from fgrad.data.space import Space
 from fgrad.errors import warn
 
 

@@ -4,17 +4,20 @@ from __future__ import annotations
 
 from typing import Any
 
+from fgrad._batching.batch import Axes
+from fgrad._core.results import Loss
+from fgrad._dataset.entry import numerical
+from fgrad._dataset.group import Group
+from fgrad._dataset.identity import check_ranks_agree
+from fgrad._dataset.objective.finding import find_objective
+from fgrad._dataset.training import Training
 from fgrad.curvature.gauss_newton import GaussNewton
-from fgrad.curvature.operators import Curvature, EmpiricalFisher, Hessian
-from fgrad.data.entry import numerical
-from fgrad.data.group import Group
-from fgrad.data.identity import check_ranks_agree
-from fgrad.data.objective.finding import find_objective
-from fgrad.data.training import Loss, Training
-from fgrad.transforms.axes import Axes
+from fgrad.curvature.matrix import Hessian, Matrix
+from fgrad.curvature.operators import Curvature
+from fgrad.curvature.squares import EmpiricalFisher
 from fgrad.tree.core import Tree
 
-KINDS: dict[str, type[Curvature]] = {kind._name: kind for kind in (GaussNewton, Hessian, EmpiricalFisher)}
+KINDS: dict[str, type[Matrix]] = {kind.NAME: kind for kind in (GaussNewton, Hessian, EmpiricalFisher)}
 
 
 def ggn(
@@ -79,11 +82,9 @@ def empirical_fisher(
     return _made(EmpiricalFisher, Group(group), loss, params, data, batch_size, in_axes, progress)
 
 
-def _made(kind: type[Curvature], group: Group, *arguments: Any) -> Curvature:
+def _made(kind: type[Matrix], group: Group, *arguments: Any) -> Curvature:
     with group.jointly():
         training = Training(*arguments, group=group)  # type: ignore[misc]
         check_ranks_agree(training)
         find_objective(training)
-        matrix = numerical(kind)(training)
-        numerical(matrix._check_loss)()
-    return matrix
+        return Curvature(numerical(kind.checked)(training))

@@ -1,29 +1,22 @@
-"""K-FAC and EK-FAC: for each leaf, a diagonal in a Kronecker basis that the engine's factors give."""
+"""The Kronecker factors of one leaf, which the engine's terms give, and the basis of their eigenvectors."""
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from fgrad import random
+from fgrad._dataset.gradients import Gradients
+from fgrad._dataset.group import Group
+from fgrad._factors.convolution import Convolution
+from fgrad._factors.leaf import LeafGrads, TensorSpec, add_up
+from fgrad._factors.memory import piecewise
+from fgrad._factors.terms import Dense, LowRank, Outer, Rows, Term
 from fgrad._torch import devices
-from fgrad.curvature.matrix import Matrix, check_amount
-from fgrad.curvature.solvers import NotPositiveError
-from fgrad.data.entry import numerical
-from fgrad.data.gradients import Gradients
-from fgrad.data.group import Group
-from fgrad.data.training import Training
-from fgrad.per_example.convolution import Convolution
-from fgrad.per_example.leaf import LeafGrads, Outline, add_up
-from fgrad.per_example.memory import piecewise
-from fgrad.per_example.terms import Common, Dense, Outer, Rows, Term
-from fgrad.tree.core import Tree
-from fgrad.tree.display import Shown, Table, counted
 
 # A longer side of a matrix, such as a vocabulary, is not rotated.
 MAX_SIDE = 4096
@@ -31,18 +24,20 @@ MAX_SIDE = 4096
 _NARROW = 32
 # Up to this side, a factor whose features differ widely in scale is decomposed in float64.
 _MAX_UNEVEN = 512
+# A matrix with a shorter side is too thin for a CPU's kernels to run at full speed.
+_BAND = 128
 
 
-def _sides(outline: Outline) -> tuple[int, int]:
-    rows = outline.shape[0] if outline.shape else 1
-    return rows, outline.count // max(rows, 1)
+def _sides(spec: TensorSpec) -> tuple[int, int]:
+    rows = spec.shape[0] if spec.shape else 1
+    return rows, spec.count // max(rows, 1)
 
 
 @dataclass
 class Basis:
     """Of a leaf seen as an O by I matrix. The columns of each side are orthonormal; None is the identity."""
 
-    outline: Outline
+    spec: TensorSpec
     left: Tensor | None = None
     right: Tensor | None = None
     # How many of each side's first columns span its factor's null space, where rounding picks them.
@@ -51,12 +46,12 @@ class Basis:
     def shared(self, group: Group) -> Basis:
         """Rank 0's, since rounding on another processor could pick other eigenvectors."""
         left, right = (side if side is None else group.first(side) for side in (self.left, self.right))
-        return Basis(self.outline, left, right, group.gather(self.arbitrary)[0])
+        return Basis(self.spec, left, right, group.gather(self.arbitrary)[0])
 
     def level_(self, values: Tensor) -> None:
         """Average a diagonal over the arbitrary directions, so that their choice does not matter."""
         for axis, count in enumerate(self.arbitrary):
-            part = values.view(_sides(self.outline)).narrow(axis, 0, count)
+            part = values.view(_sides(self.spec)).narrow(axis, 0, count)
             part.copy_(part.mean(axis, keepdim=True))
 
     def enter(self, stack: Tensor) -> Tensor:
@@ -67,7 +62,7 @@ class Basis:
         return self._turn(stack, *(side if side is None else side.T for side in (self.left, self.right)))
 
     def _turn(self, stack: Tensor, left: Tensor | None, right: Tensor | None) -> Tensor:
-        matrices = stack.reshape(len(stack), *_sides(self.outline))
+        matrices = stack.reshape(len(stack), *_sides(self.spec))
         matrices = matrices if right is None else matrices @ right
         if left is not None and matrices.shape[2] < _NARROW:
             matrices = (matrices.mT.contiguous() @ left).mT.contiguous()
@@ -76,13 +71,13 @@ class Basis:
         return matrices.reshape(stack.shape)
 
     def rotated(self, leaf: LeafGrads) -> LeafGrads:
-        return LeafGrads(leaf.outline, leaf.size, list(map(self._of_term, leaf.terms)))
+        return LeafGrads(leaf.spec, leaf.size, list(map(self._of_term, leaf.terms)))
 
     def _of_term(self, term: Term) -> Term:
         if self.left is None and self.right is None:
             return term
-        if isinstance(term, Common):
-            return Common(term.shape, term.weights, self.enter(term.directions))
+        if isinstance(term, LowRank):
+            return LowRank(term.shape, term.weights, self.enter(term.directions))
         form = term.factored()
         if isinstance(form, Outer) or (isinstance(form, Rows) and self.left is None):
             pairs = zip(form.parts, (self.left, self.right), strict=True)
@@ -92,7 +87,7 @@ class Basis:
         )
 
     def describe(self) -> str:
-        rows, columns = _sides(self.outline)
+        rows, columns = _sides(self.spec)
         if self.left is None and self.right is None:
             return "diagonal"
         if min(rows, columns) == 1 and (self.left if rows > 1 else self.right) is not None:
@@ -104,9 +99,9 @@ class Basis:
 class Factors:
     """The second moments of one leaf's two sides, for each kind of term. A long side keeps its diagonal."""
 
-    def __init__(self, outline: Outline) -> None:
-        self._outline = outline
-        self._is_full = [1 < size <= MAX_SIDE for size in _sides(outline)]
+    def __init__(self, spec: TensorSpec) -> None:
+        self._spec = spec
+        self._is_full = [1 < size <= MAX_SIDE for size in _sides(spec)]
         # To `[left, right, count]`. The kind's block is `left ⊗ right / count`.
         self.sums: dict[str, list[Tensor]] = {}
 
@@ -120,13 +115,18 @@ class Factors:
         """Add the other ranks' sums. They may have met other kinds of terms, or none."""
         met = group.gather({kind: [part.shape for part in sums] for kind, sums in self.sums.items()})
         for kind, shapes in sorted({kind: shapes for kinds in met for kind, shapes in kinds.items()}.items()):
-            own = self.sums.get(kind) or [self._outline.zeros(*shape) for shape in shapes]
+            own = self.sums.get(kind) or [self._spec.zeros(*shape) for shape in shapes]
             self.sums[kind] = list(map(group.sum, own))
 
     def _moments(self, term: Term) -> Iterator[tuple[str, list[Tensor]]]:
         if isinstance(term, Convolution) and term.geometry.groups == 1:
+            order = term.patch_order()
             for outer in term.as_outer_products():
-                yield from self._moments(outer)
+                for kind, (left, right, count) in self._moments(outer):
+                    yield (
+                        kind,
+                        [left, right[order[:, None], order] if right.ndim > 1 else right[order], count],
+                    )
         elif isinstance(term, Outer):
             left, right = term.left.flatten(0, 1), term.right.flatten(0, 1)
             # Padding has activations but no gradient, and must not count.
@@ -139,14 +139,14 @@ class Factors:
             is_used = _is_nonzero(right).to(right.dtype)
             counts = right.new_zeros(term.shape[0]).index_add_(0, term.left.flatten(), is_used)
             yield "rows", [counts, self._second(right, 1), is_used.sum()]
-        elif not isinstance(term, Common):
+        elif not isinstance(term, LowRank):
             for examples in term.pieces(term.count):
-                matrices = term[examples].dense().reshape(-1, *_sides(self._outline))
+                matrices = term[examples].dense().reshape(-1, *_sides(self._spec))
                 left, right = matrices.mT.flatten(0, 1), matrices.flatten(0, 1)
                 yield "dense", [self._second(left, 0), self._second(right, 1), matrices.square().sum()]
 
     def _second(self, rows: Tensor, side: int) -> Tensor:
-        return rows.T @ rows if self._is_full[side] else rows.square().sum(0)
+        return _gram(rows) if self._is_full[side] else rows.square().sum(0)
 
     def _blocks(self) -> list[list[Tensor]]:
         return [sums for _, sums in sorted(self.sums.items()) if sums[2] > 0]
@@ -160,11 +160,11 @@ class Factors:
                 total = add_up(b[side] * (_trace(b[1 - side]) / b[2]) for b in self._blocks())
                 rank = len(total) if "dense" in self.sums else int(add_up(b[2] for b in self._blocks()))
                 sides[side], arbitrary[side] = _directions(total, rank)
-        return Basis(self._outline, sides[0], sides[1], (arbitrary[0], arbitrary[1]))
+        return Basis(self._spec, sides[0], sides[1], (arbitrary[0], arbitrary[1]))
 
     def values(self, basis: Basis) -> Tensor:
         """K-FAC's diagonal in the basis, summed over the examples."""
-        total = self._outline.zeros(*_sides(self._outline))
+        total = self._spec.zeros(*_sides(self._spec))
         for left, right, count in self._blocks():
             total += torch.outer(_diagonal(left, basis.left) / count, _diagonal(right, basis.right))
         return total.clamp(min=0)
@@ -207,7 +207,21 @@ def _eigh(moment: Tensor, rank: int) -> tuple[Tensor, Tensor]:
 
 
 def _is_nonzero(rows: Tensor) -> Tensor:
+    if rows.shape[1] < _BAND:  # extremes are slow along a short axis
+        return rows.abs().sum(1) > 0
     return (rows.amax(1) > 0) | (rows.amin(1) < 0)
+
+
+def _gram(rows: Tensor) -> Tensor:
+    """`rows.T @ rows`. On a CPU, only the bands of its upper triangle are computed."""
+    side = rows.shape[1]
+    if side < 2 * _BAND or len(rows) < side or not rows.is_cpu:
+        return rows.T @ rows
+    gram = rows.new_empty(side, side)
+    for start in range(0, side, _BAND):
+        band = rows[:, start : start + _BAND].T @ rows[:, start:]
+        gram[start:, start : start + _BAND], gram[start : start + _BAND, start:] = band.T, band
+    return gram
 
 
 def _trace(moment: Tensor) -> Tensor:
@@ -220,83 +234,15 @@ def _diagonal(moment: Tensor, side: Tensor | None) -> Tensor:
     return moment.diagonal() if side is None else (moment @ side * side).sum(0)
 
 
-def needed_bytes(outlines: Iterable[Outline]) -> int:
+def needed_bytes(specs: Iterable[TensorSpec]) -> int:
     """For the factors, the bases and a few copies of the diagonal."""
     return sum(
         (4 * o.count + sum(3 * n * n for n in _sides(o) if n <= MAX_SIDE)) * o.wide_dtype.itemsize
-        for o in outlines
+        for o in specs
     )
 
 
-def second_moments(training: Training, bases: Sequence[Basis], columns: Iterable[Gradients]) -> Tensor:
-    """(P,): the exact diagonal of `Σ u uᵀ` in the bases."""
-    totals = [basis.outline.zeros(*basis.outline.shape) for basis in bases]
-    for gradients in columns:
-        for total, basis, leaf in zip(totals, bases, gradients.leaves, strict=True):
-            total += basis.rotated(leaf).sum_of_squares()
-    return training.group.sum(training.space.join([total[None] for total in totals])[0])
-
-
-class Kronecker(Shown, Matrix):
-    """A block-diagonal approximation that is cheap to invert. Made by `Curvature.kfac` and `ekfac`.
-
-    It has `dense`, `top_eigenpairs` and `as_scipy`, and is called on trees, like a `Curvature`.
-
-    >>> def loss(params, x):
-    ...     return (x @ params["w"].T + params["b"]).square().sum()
-    >>> params = {"w": torch.ones(3, 2), "b": torch.ones(3)}
-    >>> fgrad.curvature.empirical_fisher(loss, params, torch.eye(2)).ekfac()
-    EK-FAC of 9 parameters
-    name  shape   block
-    w     (3, 2)  Kronecker, 3 x 2
-    b     (3,)    full
-    """
-
-    def __init__(self, training: Training, title: str, bases: Sequence[Basis], values: Tensor) -> None:
-        super().__init__(training)
-        self._title, self._bases, self._values = title, bases, values
-
-    @numerical
-    def solve(self, v: Tree, damping: float = 0.0) -> Tree:
-        """The product of `(self + damping * I)⁻¹` with a tree like the parameters, or a stack of them.
-
-        >>> matrix = fgrad.curvature.empirical_fisher(lambda w, x: (x @ w).sum(), torch.ones(2), torch.eye(2))
-        >>> matrix.ekfac().solve(torch.tensor([1.0, 2.0]), damping=0.5)
-        tensor([1., 2.])
-        """
-        vectors, like_v = self._flat(v)
-        return like_v(self._scaled(vectors, self._inverse(check_amount("damping", damping))))
-
-    def _state(self) -> dict[str, Any]:
-        return {"values": self._values, "bases": [[basis.left, basis.right] for basis in self._bases]}
-
-    @classmethod
-    def _of_state(cls, training: Training, state: Mapping[str, Any]) -> Kronecker:
-        pairs = zip(training.space.outlines, state["bases"], strict=True)
-        return cls(training, "EK-FAC", [Basis(outline, *sides) for outline, sides in pairs], state["values"])
-
-    def _table(self) -> Table:
-        pairs = zip(self._space.names, self._bases, strict=True)
-        rows = [(name or "(root)", str(basis.outline.shape), basis.describe()) for name, basis in pairs]
-        rows = [rows[n] for n in self._training.params.stored_order()]
-        return Table(
-            f"{self._title} of {counted(self._space.size, 'parameter')}", ("name", "shape", "block"), rows
-        )
-
-    def _inverse(self, damping: float) -> Tensor:
-        damped = self._values + damping
-        if not damped.min() > 10 * torch.finfo(damped.dtype).eps * self._values.max() * (damping == 0):
-            raise NotPositiveError
-        return 1 / damped
-
-    def _enter(self, vectors: Tensor) -> Tensor:
-        return self._space.join(list(map(Basis.enter, self._bases, self._space.split(vectors))))
-
-    def _leave(self, vectors: Tensor) -> Tensor:
-        return self._space.join(list(map(Basis.leave, self._bases, self._space.split(vectors))))
-
-    def _scaled(self, vectors: Tensor, diagonal: Tensor) -> Tensor:
-        return self._leave(self._enter(vectors) * diagonal)
-
-    def _multiply(self, vectors: Tensor) -> Tensor:
-        return self._scaled(vectors, self._values)
+def second_moments(bases: Sequence[Basis], gradients: Gradients) -> Tensor:
+    """(P,): the exact diagonal of `Σ u uᵀ` in the bases. One leaf at a time is rotated."""
+    rotated = map(Basis.rotated, bases, gradients.leaves)
+    return gradients.space.join([leaf.sum_of_squares()[None] for leaf in rotated])[0]

@@ -1,24 +1,24 @@
-"""What every curvature can do, given its product with flat vectors."""
+"""A curvature as fgrad itself uses it: a symmetric P by P matrix on flat vectors, and the Hessian."""
 
 from __future__ import annotations
 
-import importlib
+import functools
 import math
 import numbers
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, ClassVar, Self
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from fgrad.curvature import eigen
-from fgrad.curvature.solvers import default_tolerance
-from fgrad.data.entry import joint, numerical
-from fgrad.data.training import Training
-from fgrad.per_example import memory
-from fgrad.per_example.example_grads import stacked_like
-from fgrad.transforms.axes import require_counts
+from fgrad._core.arguments import require_counts
+from fgrad._core.results import split_loss
+from fgrad._dataset.passes import Batch
+from fgrad._dataset.training import Training
+from fgrad.curvature import solvers
+from fgrad.curvature.eigen import top_eigenpairs
+from fgrad.curvature.products import hessian_of, probed_diagonal
+from fgrad.curvature.solvers import Multiply, Solution, Solver
 from fgrad.tree.core import Tree
 from fgrad.tree.display import quoted
 
@@ -31,92 +31,97 @@ def check_amount(name: str, value: Any) -> float:
 
 
 class Matrix:
-    """A symmetric P by P matrix that acts on trees like the parameters."""
+    """The mean of a matrix for each example of `training`. Where examples interact, a batch is one example.
+
+    A new kind of curvature gives `NAME` and `of_batch`.
+    """
+
+    NAME: ClassVar[str]
 
     def __init__(self, training: Training) -> None:
-        self._training, self._space, self._group = training, training.space, training.group
-        pairs = zip(self._space.names, self._space.outlines, strict=True)
-        if names := [name for name, outline in pairs if outline.dtype.is_complex]:
+        pairs = zip(training.space.names, training.space.specs, strict=True)
+        if names := [name for name, spec in pairs if spec.dtype.is_complex]:
             raise TypeError(
                 f"Curvature needs real parameters, but {quoted(names)} is complex. Pass "
                 "torch.view_as_real of it, and call torch.view_as_complex in the loss."
             )
+        self.training, self.space = self._examples_of(training), training.space
 
-    def _multiply(self, vectors: Tensor) -> Tensor:
-        """(Q, P) -> (Q, P)"""
+    @classmethod
+    def checked(cls, training: Training) -> Self:
+        """Raises if the loss has no such curvature."""
+        return cls(training)
+
+    def _examples_of(self, training: Training) -> Training:
+        return training.objective.curved(training)
+
+    @property
+    def size(self) -> int:
+        """How many matrices it is the mean of."""
+        return self.training.size
+
+    @property
+    def is_by_batch(self) -> bool:
+        return self.size < self.training.origin.size
+
+    def title(self) -> str:
+        return f'"{self.NAME}"'
+
+    def check_loss(self) -> None:
+        """As `checked` does. A stored fit leaves it to its first pass."""
+
+    def of_batch(self, batch: Batch) -> Multiply:
+        """The product with the sum of the examples' matrices."""
         raise NotImplementedError
 
-    @joint
-    def __call__(self, v: Tree) -> Tree:
-        """The product with a tree like the parameters, or with each of a stack of them."""
-        vectors, like_v = self._flat(v)
-        return like_v(self._multiply(vectors))
+    def multiply(self, vectors: Tensor) -> Tensor:
+        """(Q, P) -> (Q, P)"""
+        self.check_loss()
+        batches = self.training.batches("curvature") if len(vectors) else ()
+        total = self.training.total((self.of_batch(batch)(vectors) for batch in batches), *vectors.shape)
+        return total.div_(self.size)
 
-    @joint
     def dense(self) -> Tensor:
-        """The matrix itself, `(P, P)`, in the order of `fgrad.tree.ravel`.
+        return self.multiply(torch.eye(self.space.size, dtype=self.space.dtype, device=self.space.device))
 
-        >>> fgrad.curvature.hessian(lambda w, x: (x @ w).sum() ** 2, torch.ones(2), torch.ones(1, 2)).dense()
-        tensor([[2., 2.],
-                [2., 2.]])
-        """
-        space = self._space
-        remedy = "Products, solve() and top_eigenpairs() need no such matrix."
-        memory.require(2 * space.size**2 * space.dtype.itemsize, space.device, "dense()", remedy)
-        return self._dense()
+    def diagonal(self, samples: int | None) -> Tensor:
+        return probed_diagonal(self.multiply, self.space, samples)
 
-    @joint
-    def top_eigenpairs(
-        self, k: int, *, tolerance: float | None = None, iterations: int = 200
-    ) -> eigen.Eigenpairs:
-        """The `k` largest eigenvalues and their eigenvectors. It warns if they do not converge.
+    @functools.cached_property
+    def largest(self) -> float:
+        """About the largest eigenvalue."""
+        return float(top_eigenpairs(self._multiply_roughly, self.space, 1, 0.1, 200).values[0])
 
-        >>> matrix = fgrad.curvature.hessian(lambda w, x: (x @ w).sum() ** 2, torch.ones(2), torch.ones(1, 2))
-        >>> matrix.top_eigenpairs(1).vectors.abs()
-        tensor([[0.7071, 0.7071]])
-        """
-        space = self._space
-        require_counts(k=k)
-        require_counts(iterations=iterations)
-        if k > space.size:
-            raise ValueError(f"{k} eigenpairs were asked for, but there are {space.size} parameters.")
-        needed = 4 * eigen.basis_size(k) * space.size * space.dtype.itemsize
-        memory.require(needed, space.device, f"Finding {k} eigenpairs", "Ask for fewer.")
-        found = eigen.top_eigenpairs(
-            self._multiply, space, k, self._tolerance(tolerance), iterations, each=True
-        )
-        return found._replace(vectors=self._tree(found.vectors, True))
+    def _multiply_roughly(self, vectors: Tensor) -> Tensor:
+        return self.multiply(vectors)
 
-    def as_scipy(self) -> Any:
-        """A `scipy.sparse.linalg.LinearOperator`, in the order of `fgrad.tree.ravel`. It needs SciPy.
+    def tolerance(self, given: float | None) -> float:
+        default = 1e-8 if self.space.dtype == torch.float64 else 1e-3
+        return default if given is None else check_amount("tolerance", given)
 
-        >>> matrix = fgrad.curvature.hessian(lambda w, x: (x @ w).square().sum(), torch.ones(2), torch.eye(2))
-        >>> matrix.as_scipy() @ [3.0, 4.0]
-        array([3., 4.], dtype=float32)
-        """
-        space = self._space
+    def solve(self, vectors: Tensor, damping: float, solver: Solver) -> Solution:
+        require_counts(iterations=solver.iterations)
+        limits = self.tolerance(solver.tolerance), solver.iterations
 
-        @numerical
-        def times(columns: Any) -> Any:
-            rows = torch.tensor(np.reshape(columns, (space.size, -1)).T.copy()).to(space.device, space.dtype)
-            with self._group.jointly():
-                return self._multiply(rows).T.cpu().numpy()
+        def damped(multiply: Multiply, count: int) -> Multiply:
+            return lambda v: torch.add(multiply(v) / count if count > 1 else multiply(v), v, alpha=damping)
 
-        operator = importlib.import_module("scipy.sparse.linalg").LinearOperator
-        dtype = np.float64 if space.dtype == torch.float64 else np.float32
-        return operator((space.size, space.size), times, times, times, dtype, times)
+        def batches() -> Iterator[tuple[int, Multiply]]:
+            for batch in self.training.batches("curvature"):
+                yield batch.examples.size, damped(self.of_batch(batch), batch.examples.size)
 
-    def _dense(self) -> Tensor:
-        space = self._space
-        return self._multiply(torch.eye(space.size, dtype=space.dtype, device=space.device))
+        whole = damped(self.multiply, 1)
+        if solver.method == "cg":
+            return solvers.conjugate_gradients(whole, vectors, solver.precondition, *limits)
+        scale = self.largest + damping
+        return solvers.lissa(whole, batches, self.training.group.sum, vectors, scale, *limits)
 
-    def _tolerance(self, given: float | None) -> float:
-        return default_tolerance(self._space.dtype) if given is None else check_amount("tolerance", given)
 
-    def _flat(self, v: Tree) -> tuple[Tensor, Callable[[Tensor], Tree]]:
-        stacks, is_stack = stacked_like(self._training.params, v, "The curvature")
-        return self._space.extract(stacks), lambda vectors: self._tree(vectors, is_stack)
+class Hessian(Matrix):
+    NAME = "hessian"
 
-    def _tree(self, vectors: Tensor, is_stack: bool) -> Tree:
-        stacks = self._space.embed(vectors)
-        return self._training.params.like_marked(stacks if is_stack else [stack[0] for stack in stacks])
+    def of_batch(self, batch: Batch) -> Multiply:
+        return hessian_of(self._value, self.training, batch)
+
+    def _value(self, params: Tree, *batch: Any) -> Tensor:
+        return split_loss(self.training.loss(params, *batch), False)[0]

@@ -1,40 +1,29 @@
-"""The curvature of the training objective, as an operator over the whole data set."""
+"""`Curvature` and `Kronecker`: a matrix as users see it, which acts on trees like the parameters."""
 
 from __future__ import annotations
 
-import functools
-import math
-from collections.abc import Iterator
-from typing import Any, ClassVar, Literal
+import importlib
+from collections.abc import Callable
+from typing import Any, Literal
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from fgrad.curvature import kronecker, solvers
-from fgrad.curvature.eigen import top_eigenpairs
-from fgrad.curvature.kronecker import Basis, Factors, Kronecker
+from fgrad._core.arguments import check_count, require_counts
+from fgrad._dataset.entry import joint, numerical
+from fgrad._factors import memory
+from fgrad.curvature import eigen
+from fgrad.curvature.blocks import Blocks, fit_blocks
 from fgrad.curvature.matrix import Matrix, check_amount
-from fgrad.curvature.penalty import Penalty
-from fgrad.curvature.products import hessian_of, probed_diagonal
-from fgrad.curvature.solvers import Multiply, Solution
-from fgrad.data.entry import joint
-from fgrad.data.gradients import Gradients
-from fgrad.data.training import Batch, Training
-from fgrad.per_example import memory
-from fgrad.transforms.axes import check_count, require_counts
-from fgrad.transforms.reverse import split_loss
+from fgrad.curvature.solvers import Solution, Solver
+from fgrad.curvature.squares import SumOfSquares
+from fgrad.per_example.example_grads import stacked_like
 from fgrad.tree.core import Tree
-from fgrad.tree.display import counted
-
-# How each example's curvature is written as `Σ u uᵀ`: exactly (None), by so many random columns u, or by
-# the one column along its residual.
-Columns = int | Literal["residual"] | None
-
-# For EK-FAC in all, where each stands for a whole batch of examples that interact.
-_LEAST_COLUMNS = 64
+from fgrad.tree.display import Shown, Table, counted
 
 
-class Curvature(Matrix):
+class Curvature:
     """The curvature of the training objective. Made by `ggn`, `hessian` and `empirical_fisher`.
 
     Call it on a tree like the parameters, or on a stack of them. Each call is one pass over the data.
@@ -46,10 +35,66 @@ class Curvature(Matrix):
     tensor([3., 4.])
     """
 
-    _name: ClassVar[str]
+    def __init__(self, matrix: Matrix) -> None:
+        self._matrix, self._space, self._group = matrix, matrix.space, matrix.training.group
 
-    def __init__(self, training: Training) -> None:
-        super().__init__(training.objective.curved(training))
+    @joint
+    def __call__(self, v: Tree) -> Tree:
+        """The product with a tree like the parameters, or with each of a stack of them."""
+        vectors, like_v = self._flat(v)
+        return like_v(self._matrix.multiply(vectors))
+
+    @joint
+    def dense(self) -> Tensor:
+        """The matrix itself, `(P, P)`, in the order of `fgrad.tree.ravel`.
+
+        >>> fgrad.curvature.hessian(lambda w, x: (x @ w).sum() ** 2, torch.ones(2), torch.ones(1, 2)).dense()
+        tensor([[2., 2.],
+                [2., 2.]])
+        """
+        space = self._space
+        remedy = "Products, solve() and top_eigenpairs() need no such matrix."
+        memory.require(2 * space.size**2 * space.dtype.itemsize, space.device, "dense()", remedy)
+        return self._matrix.dense()
+
+    @joint
+    def top_eigenpairs(
+        self, k: int, *, tolerance: float | None = None, iterations: int = 200
+    ) -> eigen.Eigenpairs:
+        """The `k` largest eigenvalues and their eigenvectors. It warns if they do not converge.
+
+        >>> matrix = fgrad.curvature.hessian(lambda w, x: (x @ w).sum() ** 2, torch.ones(2), torch.ones(1, 2))
+        >>> matrix.top_eigenpairs(1).vectors.abs()
+        tensor([[0.7071, 0.7071]])
+        """
+        space = self._space
+        require_counts(k=k, iterations=iterations)
+        if k > space.size:
+            raise ValueError(f"{k} eigenpairs were asked for, but there are {space.size} parameters.")
+        needed = 4 * eigen.basis_size(k) * space.size * space.dtype.itemsize
+        memory.require(needed, space.device, f"Finding {k} eigenpairs", "Ask for fewer.")
+        tolerance = self._matrix.tolerance(tolerance)
+        found = eigen.top_eigenpairs(self._matrix.multiply, space, k, tolerance, iterations, each=True)
+        return found._replace(vectors=self._tree(found.vectors, True))
+
+    def as_scipy(self) -> Any:
+        """A `scipy.sparse.linalg.LinearOperator`, in the order of `fgrad.tree.ravel`. It needs SciPy.
+
+        >>> matrix = fgrad.curvature.hessian(lambda w, x: (x @ w).square().sum(), torch.ones(2), torch.eye(2))
+        >>> matrix.as_scipy() @ [3.0, 4.0]
+        array([3., 4.], dtype=float32)
+        """
+        space = self._space
+
+        @numerical
+        def times(columns: Any) -> Any:
+            rows = torch.tensor(np.reshape(columns, (space.size, -1)).T.copy()).to(space.device, space.dtype)
+            with self._group.jointly():
+                return self._matrix.multiply(rows).T.cpu().numpy()
+
+        operator = importlib.import_module("scipy.sparse.linalg").LinearOperator
+        dtype = np.float64 if space.dtype == torch.float64 else np.float32
+        return operator((space.size, space.size), times, times, times, dtype, times)
 
     @joint
     def solve(
@@ -73,15 +118,15 @@ class Curvature(Matrix):
         """
         if method not in ("cg", "lissa") or (preconditioner is not None and method != "cg"):
             raise ValueError(f'method must be "cg", or "lissa" with no preconditioner, but is {method!r}.')
-        if preconditioner is not None and not (
-            isinstance(preconditioner, Kronecker) and preconditioner._space.counts == self._space.counts
-        ):
+        blocks = matrix_of(preconditioner) if isinstance(preconditioner, Curvature) else preconditioner
+        if not (blocks is None or (isinstance(blocks, Blocks) and blocks.space.counts == self._space.counts)):
             raise TypeError("preconditioner must come from kfac() or ekfac(), for the same parameters.")
         vectors, like_v = self._flat(v)
         if not vectors.isfinite().all():
             raise FloatingPointError("The tree to solve for holds NaN or inf.")
         damping = check_amount("damping", damping)
-        found = self._solve(vectors, damping, method, preconditioner, tolerance, iterations)
+        precondition = blocks.preconditioner(damping) if blocks else None
+        found = self._matrix.solve(vectors, damping, Solver(method, precondition, tolerance, iterations))
         return found._replace(value=like_v(found.value))
 
     @joint
@@ -95,7 +140,7 @@ class Curvature(Matrix):
         tensor([2., 2.])
         """
         check_count("samples", samples)
-        return self._tree(self._diagonal(samples)[None], False)
+        return self._tree(self._matrix.diagonal(samples)[None], False)
 
     @joint
     def kfac(self, samples: int | None = 1) -> Kronecker:
@@ -120,190 +165,58 @@ class Curvature(Matrix):
         return self._kronecker(samples, is_corrected=True)
 
     def __repr__(self) -> str:
-        examples, parameters = self._training.origin.describe(), counted(self._space.size, "parameter")
-        return f"Curvature({self._title()}, {examples}, {parameters})"
-
-    # What a kind of curvature gives
-
-    def _title(self) -> str:
-        return f'"{self._name}"'
-
-    def _check_loss(self) -> None:
-        """Raise if the loss has no such curvature."""
-
-    def _of_batch(self, batch: Batch) -> Multiply:
-        """The product with the sum of the examples' matrices."""
-        raise NotImplementedError
-
-    def _diagonal(self, samples: int | None) -> Tensor:
-        raise NotImplementedError
+        examples, parameters = self._matrix.training.origin.describe(), counted(self._space.size, "parameter")
+        return f"Curvature({self._matrix.title()}, {examples}, {parameters})"
 
     def _kronecker(self, samples: int | None, is_corrected: bool) -> Kronecker:
-        raise NotImplementedError
-
-    # Built on that
-
-    def _multiply(self, vectors: Tensor) -> Tensor:
-        self._check_loss()
-        batches = self._training.batches("curvature") if len(vectors) else ()
-        total = self._training.total((self._of_batch(batch)(vectors) for batch in batches), *vectors.shape)
-        return total.div_(self._training.size)
-
-    def _solve(
-        self,
-        vectors: Tensor,
-        damping: float,
-        method: str,
-        preconditioner: Kronecker | None,
-        tolerance: float | None,
-        iterations: int,
-    ) -> Solution:
-        require_counts(iterations=iterations)
-        tolerance = self._tolerance(tolerance)
-
-        def damped(multiply: Multiply, count: int) -> Multiply:
-            return lambda v: torch.add(multiply(v) / count if count > 1 else multiply(v), v, alpha=damping)
-
-        def batches() -> Iterator[tuple[int, Multiply]]:
-            for batch in self._training.batches("curvature"):
-                yield batch.examples.size, damped(self._of_batch(batch), batch.examples.size)
-
-        whole = damped(self._multiply, 1)
-        if method == "lissa":
-            return solvers.lissa(
-                whole, batches, self._group.sum, vectors, self._largest + damping, tolerance, iterations
+        if not isinstance(self._matrix, SumOfSquares):
+            raise ValueError(
+                f"{self._matrix.title()} has no Kronecker factors to fit. Use ggn or empirical_fisher."
             )
-        precondition = None
-        if preconditioner is not None:
-            # It need not be exact, but a block of zeros must not make it singular.
-            share = 1e-6 if damping == 0 else 1e4 * torch.finfo(vectors.dtype).eps ** 2
-            floor = share * float(preconditioner._values.max()) or 1.0
-            inverse = preconditioner._inverse(max(damping, floor))
-            precondition = functools.partial(preconditioner._scaled, diagonal=inverse)
-        return solvers.conjugate_gradients(whole, vectors, precondition, tolerance, iterations)
+        return Kronecker(fit_blocks(self._matrix, samples, is_corrected))
 
-    @functools.cached_property
-    def _largest(self) -> float:
-        return float(top_eigenpairs(self._multiply, self._space, 1, 0.1, 200).values[0])
+    def _flat(self, v: Tree) -> tuple[Tensor, Callable[[Tensor], Tree]]:
+        stacks, is_stack = stacked_like(self._matrix.training.params, v, "The curvature")
+        return self._space.extract(stacks), lambda vectors: self._tree(vectors, is_stack)
 
-
-class Hessian(Curvature):
-    _name = "hessian"
-
-    def _value(self, params: Tree, *batch: Any) -> Tensor:
-        return split_loss(self._training.loss(params, *batch), False)[0]
-
-    def _of_batch(self, batch: Batch) -> Multiply:
-        return hessian_of(self._value, self._training, batch)
-
-    def _diagonal(self, samples: int | None) -> Tensor:
-        return probed_diagonal(self._multiply, self._space, samples)
-
-    def _kronecker(self, samples: int | None, is_corrected: bool) -> Kronecker:
-        raise ValueError("The Hessian has no Kronecker factors. Use the ggn or the empirical_fisher.")
+    def _tree(self, vectors: Tensor, is_stack: bool) -> Tree:
+        stacks = self._space.embed(vectors)
+        return self._matrix.training.params.like_marked(
+            stacks if is_stack else [stack[0] for stack in stacks]
+        )
 
 
-class SumOfSquares(Curvature):
-    """The mean over the examples of `Σ u uᵀ`, plus a penalty's Hessian. The columns u come as gradients."""
+class Kronecker(Shown, Curvature):
+    """A block-diagonal approximation that is cheap to invert. Made by `Curvature.kfac` and `ekfac`.
 
-    @property
-    def _width(self) -> int:
-        """The most columns that an example has."""
-        raise NotImplementedError
+    It is a `Curvature` whose products and `solve` take no pass over the data.
 
-    @property
-    def _penalty(self) -> Penalty:
-        raise NotImplementedError
+    >>> def loss(params, x):
+    ...     return (x @ params["w"].T + params["b"]).square().sum()
+    >>> params = {"w": torch.ones(3, 2), "b": torch.ones(3)}
+    >>> fgrad.curvature.empirical_fisher(loss, params, torch.eye(2)).ekfac()
+    EK-FAC of 9 parameters
+    name  shape   block
+    w     (3, 2)  Kronecker, 3 x 2
+    b     (3,)    full
+    """
 
-    def _columns_of(
-        self, batch: Batch, columns: Columns, seed: int, keeps_factors: bool
-    ) -> Iterator[Gradients]:
-        raise NotImplementedError
+    _matrix: Blocks
 
-    def _columns(self, columns: Columns, seed: int = 0, keeps_factors: bool = False) -> Iterator[Gradients]:
-        self._check_loss()  # also on a rank that has no batch
-        for batch in self._training.batches("curvature"):
-            yield from self._columns_of(batch, columns, seed, keeps_factors)
+    def solve(self, v: Tree, damping: float = 0.0) -> Tree:  # type: ignore[override]
+        """The product of `(self + damping * I)⁻¹` with a tree like the parameters, or a stack of them.
 
-    def _all_columns(self, columns: Columns) -> Gradients:
-        """Of every example, on every rank, in an order that the batch size does not change."""
-        batches = self._training.batches("curvature", self._training.data)
-        each = [list(self._columns_of(batch, columns, 0, False)) for batch in batches]
-        return Gradients.join([part for column in zip(*each, strict=True) for part in column])
+        It is direct, so there is no residual to report.
 
-    @functools.cached_property
-    def _largest(self) -> float:
-        """From one sampled column for each example, which needs no second derivatives."""
+        >>> matrix = fgrad.curvature.empirical_fisher(lambda w, x: (x @ w).sum(), torch.ones(2), torch.eye(2))
+        >>> matrix.ekfac().solve(torch.tensor([1.0, 2.0]), damping=0.5)
+        tensor([1., 2.])
+        """
+        return super().solve(v, damping).value
 
-        def multiply(vectors: Tensor) -> Tensor:
-            total = self._training.total(
-                (u.weighted_sums(u.dot(vectors).T) for u in self._columns(1)), *vectors.shape
-            )
-            return total / self._training.size + self._penalty.multiply(vectors)
-
-        return float(top_eigenpairs(multiply, self._space, 1, 0.1, 200).values[0])
-
-    def _dense(self) -> Tensor:
-        if self._width > 32:  # a product takes all outputs at once
-            return super()._dense()
-        size = self._space.size
-        total = torch.zeros(size, size, dtype=self._space.dtype, device=self._space.device)
-        for gradients in self._columns(None):
-            rows = gradients.dense()
-            for start in range(0, size, 512):  # the upper triangle alone is half the work
-                total[start : start + 512, start:].addmm_(rows[:, start : start + 512].T, rows[:, start:])
-        total = self._group.sum(total).triu_().div_(self._training.size)
-        total += total.triu(1).T
-        self._penalty.add_to(total)
-        return total
-
-    def _diagonal(self, samples: int | None) -> Tensor:
-        plain = list(map(Basis, self._space.outlines))
-        sums = kronecker.second_moments(self._training, plain, self._columns(samples))
-        return sums / self._training.size + self._penalty.diagonal(lambda v: v, lambda v: v)
-
-    def _kronecker(self, samples: int | None, is_corrected: bool) -> Kronecker:
-        check_count("samples", samples)
-        if samples is not None and self._training.size < self._training.origin.size:
-            samples = max(samples, math.ceil(_LEAST_COLUMNS / self._training.size))
-        space, title = self._space, "EK-FAC" if is_corrected else "K-FAC"
-        remedy = 'Select fewer parameters, or use "datainf" or "trak".'
-        memory.require(kronecker.needed_bytes(space.outlines), space.device, title, remedy)
-        factors = list(map(Factors, space.outlines))
-        for gradients in self._columns(samples, keeps_factors=True):
-            for moments, leaf in zip(factors, gradients.leaves, strict=True):
-                moments.add(leaf)
-        for moments in factors:
-            moments.pool(self._group)
-        bases = [moments.basis().shared(self._group) for moments in factors]
-        if is_corrected:  # from fresh samples, since the basis is fitted to the noise of the first
-            sums = kronecker.second_moments(self._training, bases, self._columns(samples, seed=1))
-        else:
-            sums = space.join([f.values(basis)[None] for f, basis in zip(factors, bases, strict=True)])[0]
-        found = Kronecker(self._training, title, bases, sums / self._training.size)
-        found._values += self._penalty.diagonal(found._enter, found._leave).clamp(min=0)
-        for basis, values in zip(bases, found._values.split(self._space.counts), strict=True):
-            basis.level_(values)
-        return found
+    def _table(self) -> Table:
+        return self._matrix.table(f"{self._matrix.title()} of {counted(self._space.size, 'parameter')}")
 
 
-class EmpiricalFisher(SumOfSquares):
-    _name = "empirical_fisher"
-    _width = 1
-
-    def __init__(self, training: Training) -> None:
-        Matrix.__init__(self, training)  # it is made of the examples' own shares
-        training.objective.prepare()
-
-    @functools.cached_property
-    def _penalty(self) -> Penalty:
-        return Penalty(self._space, None)
-
-    def _columns_of(
-        self, batch: Batch, columns: Columns, seed: int, keeps_factors: bool
-    ) -> Iterator[Gradients]:
-        yield batch.scaled(self._training.objective.fisher_columns(self._training, batch, keeps_factors), 0.5)
-
-    def _of_batch(self, batch: Batch) -> Multiply:
-        [gradients] = self._columns_of(batch, None, 0, False)
-        return lambda vectors: gradients.weighted_sums(gradients.dot(vectors).T)
+def matrix_of(curvature: Curvature) -> Matrix:
+    return curvature._matrix

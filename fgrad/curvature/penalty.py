@@ -5,9 +5,9 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from fgrad._dataset.space import Space
 from fgrad.curvature.products import probed_diagonal, unit_vectors
 from fgrad.curvature.solvers import Multiply
-from fgrad.data.space import Space
 
 # Up to this many parameters a diagonal is exact. Beyond, it is estimated from `_PROBES` random vectors.
 _EXACT_SIZE = 4096
@@ -22,7 +22,7 @@ class Penalty:
         self.multiples: list[float] | None = [0.0] * len(space.counts)
         if multiply is not None:
             probe = space.noise(3)  # with one, any leaf of a single entry would pass
-            pairs = zip(space.split(probe), space.split(multiply(probe)), space.outlines, strict=True)
+            pairs = zip(space.split(probe), space.split(multiply(probe)), space.specs, strict=True)
             found = [_multiple(v, moved, torch.finfo(o.dtype).eps) for v, moved, o in pairs]
             self.multiples = None if None in found else [float(number or 0) for number in found]
 

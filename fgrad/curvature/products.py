@@ -2,47 +2,52 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
 from fgrad import _torch, random
-from fgrad.calls.watcher import running
+from fgrad._batching import batch
+from fgrad._batching.driver import map_over
+from fgrad._core.interceptor import Intercepting, Interceptor
+from fgrad._dataset.passes import Batch
+from fgrad._dataset.space import Space
+from fgrad._dataset.training import Training
+from fgrad._factors.leaf import add_up
+from fgrad._factors.memory import pieces
+from fgrad._torch.calls import Args, Func, Kwargs
 from fgrad.curvature.solvers import Multiply
-from fgrad.data.space import Space
-from fgrad.data.training import Batch, Training
-from fgrad.errors import is_out_of_memory
-from fgrad.per_example.leaf import add_up
-from fgrad.per_example.memory import pieces
-from fgrad.per_example.values import per_example_values
-from fgrad.transforms import axes
-from fgrad.transforms.batching.watcher import MapWatcher, Unsupported
+from fgrad.errors import is_out_of_memory, relays
+from fgrad.per_example.values import batch_value, per_example_values
 from fgrad.transforms.linear import Pull, pull_back
 from fgrad.transforms.reverse import differentiate
-from fgrad.transforms.vmap import map_over
 
 # What the vectors that go through a batch's graph together may take, by a rough estimate.
 _WORKING_BYTES = 2**29
 
 
-class Activations(TorchFunctionMode):
+class Activations(Interceptor):
     """Runs a function on each example, and measures what a vector through its graph will take."""
 
     def __init__(self, function: Callable[..., Tensor], training: Training, batch: Batch) -> None:
         self._function, self._params, self._examples = function, training.params, batch.examples
         self._bytes = 0
 
-    def values(self, leaves: list[Tensor]) -> Tensor:
+    def values(self, leaves: list[Tensor], in_loop: bool = False) -> Tensor:
         self._bytes = sum(leaf.nbytes for leaf in leaves)
-        with self:
-            found: Tensor = per_example_values(self._function, self._params, leaves, self._examples)
+        given = self._function, self._params, leaves, self._examples
+        with Intercepting(self):
+            if in_loop:
+                return torch.stack([batch_value(*given, [row]) for row in range(self._examples.size)])
+            found: Tensor = per_example_values(*given)
         return found
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
+    @relays
+    def call(self, func: Func, args: Args, kwargs: Kwargs) -> Any:
+        result = func(*args, **kwargs)
         if isinstance(result, Tensor):
             with _torch.functions_unwatched():
                 raw = _torch.raw(result)
@@ -77,22 +82,15 @@ def first_that_works(make: Callable[[], Multiply], make_other: Callable[[Excepti
 
 def hessian_of(function: Callable[..., Tensor], training: Training, batch: Batch) -> Multiply:
     """Of the sum over the batch. The graph is built once: under vmap, or else by the plain loop."""
-
-    def alone(*args: Any) -> Tensor:
-        if isinstance(watcher := running.watchers[-1], MapWatcher):
-            watcher.abandon(Unsupported("its second derivatives fail under vmap"))
-        return function(*args)
-
-    return first_that_works(
-        lambda: _hessian_of(function, training, batch), lambda _: _hessian_of(alone, training, batch)
-    )
+    make = functools.partial(_hessian_of, function, training, batch)
+    return first_that_works(lambda: make(False), lambda _: make(True))
 
 
-def _hessian_of(function: Callable[..., Tensor], training: Training, batch: Batch) -> Multiply:
+def _hessian_of(function: Callable[..., Tensor], training: Training, batch: Batch, in_loop: bool) -> Multiply:
     activations = Activations(function, training, batch)
 
     def total(leaves: list[Tensor]) -> tuple[Tensor, None]:
-        return batch.weighed(activations.values(leaves)).sum(), None
+        return batch.weighed(activations.values(leaves, in_loop)).sum(), None
 
     def gradient(leaves: list[Tensor]) -> tuple[list[Tensor], None]:
         found = differentiate(total, leaves, [])[2]
@@ -129,7 +127,7 @@ def jacobian_of(function: Callable[..., Tensor], training: Training, batch: Batc
 def for_each(linear: Pull, stacks: list[Tensor]) -> list[Tensor]:
     if len(stacks[0]) == 1:
         return [result[None] for result in linear([stack[0] for stack in stacks])]
-    results: list[Tensor] = map_over(lambda *vectors: linear(vectors), axes.Batch(tuple(stacks), 0))[0]
+    results: list[Tensor] = map_over(lambda *vectors: linear(vectors), batch.Batch(tuple(stacks), 0))[0]
     return results
 
 
@@ -145,10 +143,7 @@ def probed_diagonal(multiply: Multiply, space: Space, samples: int | None) -> Te
     if samples is None:
         return add_up((units * multiply(units)).sum(0) for _, units in unit_vectors(space))
     keys = random.split(random.key(0, device=space.device), samples)
-    signs = (
-        torch.stack([(random.bits(key, space.size, space.device) & 2) - 1 for key in keys[part]]).to(
-            space.dtype
-        )
-        for part in pieces(samples, space.size // 8, space.device)
-    )
+    parts = (keys[part] for part in pieces(samples, space.size // 8, space.device))
+    bits = (torch.stack([random.bits(key, space.size, space.device) for key in part]) for part in parts)
+    signs = (((each & 2) - 1).to(space.dtype) for each in bits)
     return add_up((probes * multiply(probes)).sum(0) for probes in signs) / samples

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from fgrad.curvature.errors import not_positive
 from fgrad.errors import warn
 
 Multiply = Callable[[Tensor], Tensor]  # (Q, P) -> (Q, P), by a symmetric matrix
@@ -28,16 +29,17 @@ class Solution(NamedTuple):
     converged: bool
 
 
-class NotPositiveError(ValueError):
-    def __init__(self) -> None:
-        super().__init__(
-            "The damped curvature is not positive definite, as with no damping, a penalty that is not "
-            'convex, or the Hessian away from a minimum. Raise the damping, or leave it to "auto".'
-        )
+class Solver(NamedTuple):
+    method: str
+    precondition: Multiply | None
+    tolerance: float | None
+    iterations: int
 
 
-def default_tolerance(dtype: torch.dtype) -> float:
-    return 1e-8 if dtype == torch.float64 else 1e-3
+def directly(multiply: Multiply, b: Tensor, invert: Multiply, tolerance: float) -> Solution:
+    lengths, unit = _normalized(b)
+    x = invert(unit)
+    return _report("solve", x * lengths, (unit - multiply(x)).norm(dim=1), 0, tolerance)
 
 
 def conjugate_gradients(
@@ -122,7 +124,7 @@ def _normalized(b: Tensor) -> tuple[Tensor, Tensor]:
 
 def _positive(curvatures: Tensor) -> Tensor:
     if not (curvatures > 0).all():
-        raise NotPositiveError
+        raise not_positive()
     return curvatures
 
 
@@ -131,7 +133,7 @@ def _report(name: str, x: Tensor, residual: Tensor, done: int, tolerance: float)
     if not converged:
         warn(
             f"{name} did not converge: after {done} iterations the relative residual is up to "
-            f"{float(residual.max()):.2g}, above the tolerance of {tolerance:g}. Raise iterations or the "
-            "damping, or use float64."
+            f"{float(residual.max()):.2g}, above the tolerance of {tolerance:g}. Raise "
+            f"{'iterations or ' * bool(done)}the damping, or use float64."
         )
     return Solution(x, residual, done, converged)

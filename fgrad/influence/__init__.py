@@ -1,21 +1,35 @@
 """Which training examples shaped a prediction, through the chosen parameters."""
 
+from fgrad._dataset.group import RankError
 from fgrad.influence import evaluate
 from fgrad.influence.fitted import Fitted
 from fgrad.influence.fitting import ensemble, fit, tracin
 from fgrad.influence.indexing import Index, index
-from fgrad.influence.storing import load
+from fgrad.influence.loading import load
+from fgrad.influence.questions import TopK
+from fgrad.influence.recording.checking import Check
+from fgrad.influence.recording.replica import ReplayError
+from fgrad.influence.recording.run import Run
+from fgrad.influence.recording.starting import record
+from fgrad.influence.recording.trainer import record_trainer
 from fgrad.influence.unrolled import Unrolled, unrolled
 
 __all__ = [
+    "Check",
     "Fitted",
     "Index",
+    "RankError",
+    "ReplayError",
+    "Run",
+    "TopK",
     "Unrolled",
     "ensemble",
     "evaluate",
     "fit",
     "index",
     "load",
+    "record",
+    "record_trainer",
     "tracin",
     "unrolled",
 ]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable
 from typing import NamedTuple
@@ -9,17 +10,18 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from fgrad._dataset.gradients import Gradients
+from fgrad._dataset.training import Training
 from fgrad._torch import devices
+from fgrad.curvature.blocks import fit_blocks
 from fgrad.curvature.eigen import top_eigenpairs
+from fgrad.curvature.errors import CurvatureError, NotPositiveError
 from fgrad.curvature.gauss_newton import GaussNewton
-from fgrad.curvature.kronecker import Basis, Kronecker, needed_bytes
-from fgrad.curvature.losses import CurvatureError
-from fgrad.curvature.operators import Hessian, SumOfSquares
-from fgrad.curvature.solvers import NotPositiveError
-from fgrad.data.gradients import Gradients
-from fgrad.data.training import Training
+from fgrad.curvature.kronecker import needed_bytes, second_moments
+from fgrad.curvature.matrix import Hessian
+from fgrad.curvature.squares import SumOfSquares
 from fgrad.influence.methods import Inverse
-from fgrad.influence.methods.base import cholesky
+from fgrad.influence.methods.inverse import cholesky
 
 _LEAST_SHARE = 1e-3
 _NORMS_TAKEN = 512  # only their order of magnitude matters
@@ -31,17 +33,17 @@ _MAX_DENSE = 2048
 _MAX_BLOCK_BYTES = 2**30
 
 
-def choose_damping(method: Inverse) -> float:
+def choose_damping(method: Inverse, is_own: bool) -> float:
     """A share of the largest eigenvalue, and less where training has reached a minimum.
 
     The sharpest direction bounds the learning rate. Far flatter ones have then not converged, so retraining
-    moves them less than the formula says. At a true minimum the formula holds as it is.
+    moves them less than the formula says. At a true minimum the formula holds as it is, but only for
+    the curvature of all the data, which one that is not the fit's own may miss by far.
     """
     matrix, space = method.matrix, method.space
-    unsettled = _unsettled(method.training)
-    shift = 0.0
-    if not isinstance(matrix, SumOfSquares) or min(matrix._penalty.multiples or [-1]) < 0:
-        indefinite = matrix._penalty.multiply if isinstance(matrix, SumOfSquares) else matrix._multiply
+    unsettled, shift = _unsettled(matrix.training) if is_own else math.inf, 0.0
+    if not isinstance(matrix, SumOfSquares) or min(matrix.penalty.multiples or [-1]) < 0:
+        indefinite = matrix.penalty.multiply if isinstance(matrix, SumOfSquares) else matrix.multiply
         lowest = top_eigenpairs(lambda vectors: -indefinite(vectors), space, 1, 0.003, 200)
         shift = 1.5 * max(float(lowest.values[0]), 0.0)
     largest = abs(method.largest())
@@ -71,7 +73,7 @@ def _moments(training: Training, squared: Callable[[Gradients], Tensor], width: 
     total, squares = found[: space.size], found[space.size :] * max(training.size / _NORMS_TAKEN, 1)
     if training.size < origin.size:  # those were gradients of whole batches
         batch = origin.moved(*next(iter(origin.data)))  # on a made-up one, the loss may be 0/0
-        few = origin.of_loss(origin.part(batch, range(min(batch.examples.size, 8))))
+        few = origin.of_loss(batch.part(range(min(batch.examples.size, 8))))
         total, squares = total * (origin.size / training.size), squared(few) * (origin.size / few.size)
     return total, squares
 
@@ -92,7 +94,7 @@ def _lowered(method: Inverse, damping: float, least: float) -> float:
     if (spectrum := _spectrum(method)) is None:
         return damping
     values = spectrum.values
-    total, squares = _moments(method.training, spectrum.squares, len(values))
+    total, squares = _moments(method.matrix.training, spectrum.squares, len(values))
     total = spectrum.enter(total[None])
     floor = max(_NEGLIGIBLE * float(torch.where(values > least, values, math.inf).min()), least)
     while damping > floor:
@@ -107,28 +109,23 @@ def _spectrum(method: Inverse) -> _Spectrum | None:
     """None unless the model is convex. Otherwise retraining leaves the region in which the formula holds."""
     matrix, space = method.matrix, method.space
     if isinstance(matrix, Hessian) and space.size <= _MAX_DENSE:
-        dense = matrix._dense()
+        dense = matrix.dense()
         try:
             cholesky(dense.clone(), method.least_damping() * abs(method.largest()))
         except NotPositiveError:
             return None
         values, basis = (part.to(dense) for part in torch.linalg.eigh(devices.widened(dense)))
         return _Spectrum(values.abs(), lambda v: (v @ basis)[0], lambda g: g.dot(basis.T).square().sum(0))
-    squares = GaussNewton(method.training) if isinstance(matrix, Hessian) else matrix
-    if not isinstance(squares, GaussNewton) or needed_bytes(space.outlines) > _MAX_BLOCK_BYTES:
+    squares = GaussNewton(matrix.training) if isinstance(matrix, Hessian) else matrix
+    if not isinstance(squares, GaussNewton) or needed_bytes(space.specs) > _MAX_BLOCK_BYTES:
         return None
     try:
-        squares._check_loss()
+        squares.check_loss()
     except CurvatureError:
         return None
-    if not squares._is_hessian():
+    if not squares.is_hessian():
         return None
-    return _of_blocks(method.blocks if squares is matrix else squares.ekfac())
-
-
-def _of_blocks(blocks: Kronecker) -> _Spectrum:
-    def squares(batch: Gradients) -> Tensor:
-        leaves = map(Basis.rotated, blocks._bases, batch.leaves)
-        return batch.space.join([leaf.sum_of_squares()[None] for leaf in leaves])[0]
-
-    return _Spectrum(blocks._values, lambda v: blocks._enter(v)[0], squares)
+    blocks = method.blocks if squares is matrix else fit_blocks(squares)
+    return _Spectrum(
+        blocks.values, lambda v: blocks.enter(v)[0], functools.partial(second_moments, blocks.bases)
+    )

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from fgrad.curvature.finding import NoOutputError
+from fgrad._dataset.training import Training
+from fgrad.curvature.errors import CurvatureError, NoOutputError
 from fgrad.curvature.gauss_newton import GaussNewton
-from fgrad.curvature.losses import CurvatureError
-from fgrad.curvature.operators import Curvature, Hessian, SumOfSquares
-from fgrad.data.training import Training
+from fgrad.curvature.matrix import Hessian, Matrix
+from fgrad.curvature.squares import SumOfSquares
 from fgrad.influence.methods import Inverse
 from fgrad.influence.methods.blockwise import Ekfac
 from fgrad.influence.methods.direct import Exact, Trak
@@ -18,11 +18,10 @@ _MAX_MULTIPLICATIONS = 5e11
 _MAX_BYTES = 2**32
 
 
-def choose_curvature(training: Training, kind: type[Inverse] | None) -> Curvature:
+def choose_curvature(training: Training, kind: type[Inverse] | None) -> Matrix:
     """The Gauss-Newton matrix, unless it cannot be found, or the Hessian is as cheap and more faithful."""
-    matrix = GaussNewton(training)
     try:
-        matrix._check_loss()
+        matrix = GaussNewton.checked(training)
     except NoOutputError as error:
         if kind is None or kind.TAKES_HESSIAN:
             return Hessian(training)
@@ -31,32 +30,28 @@ def choose_curvature(training: Training, kind: type[Inverse] | None) -> Curvatur
             f'"cg", "lissa" and "arnoldi" take. {error}'
         ) from None
     is_small = training.space.size <= _MAX_SIDE // 2
-    if is_small and (kind is None or kind.TAKES_HESSIAN) and matrix._misses_the_hessian():
+    if is_small and (kind is None or kind.TAKES_HESSIAN) and matrix.misses_the_hessian():
         return Hessian(training)
     return matrix
 
 
-def choose_method(matrix: Curvature, damping: float) -> type[Inverse]:
+def choose_method(training: Training, matrix: Matrix, damping: float) -> type[Inverse]:
     """The most faithful method that is quick at these sizes."""
-    size = matrix._training.size
-    exact = Exact(matrix, {})
+    exact = Exact(training, matrix, {})
     exact.damping = damping
     if not isinstance(matrix, SumOfSquares):
         return Exact if exact.side <= _MAX_SIDE // 2 else ConjugateGradients
-    pair = matrix._training.of_loss(matrix._training.first()).pair_cost()
-    cost = exact.kernel_size * (max(exact.kernel_size, size) * pair if exact.uses_kernel else exact.side**2)
-    if exact.side <= _MAX_SIDE and cost <= _MAX_MULTIPLICATIONS and exact.needed_bytes() <= _MAX_BYTES:
+
+    def is_quick(method: Exact | Trak) -> bool:
+        pairs = max(method.kernel_size, training.size) * exact.example.pair_cost()
+        cost = method.kernel_size * (pairs if method.uses_kernel else method.side**2)
+        return cost <= _MAX_MULTIPLICATIONS and method.needed_bytes() <= _MAX_BYTES
+
+    if exact.side <= _MAX_SIDE and is_quick(exact):
         return Exact
-    if not Trak.takes(matrix):
-        return Ekfac
-    trak, multiples = Trak(matrix, {}), matrix._penalty.multiples
+    multiples = matrix.penalty.multiples
     # One direction cannot stand for the many predictions of a sequence or an image.
-    is_fitting = multiples is not None and min(multiples) + damping > 0 and matrix._width <= 100
-    if (
-        is_fitting
-        and trak.uses_kernel
-        and size**2 * pair <= _MAX_MULTIPLICATIONS
-        and trak.needed_bytes() <= _MAX_BYTES
-    ):
-        return Trak
-    return Ekfac
+    if not Trak.takes(matrix) or multiples is None or min(multiples) + damping <= 0 or matrix.width > 100:
+        return Ekfac
+    trak = Trak(training, matrix, {})
+    return Trak if trak.uses_kernel and is_quick(trak) else Ekfac

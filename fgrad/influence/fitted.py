@@ -3,34 +3,32 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fgrad.data.entry import joint
-from fgrad.data.gradients import Gradients
-from fgrad.data.identity import check_ranks_agree
-from fgrad.data.objective.shares import Scale
-from fgrad.data.sampling import Sampling
-from fgrad.data.space import Picks
-from fgrad.data.training import Batch, Loss, Training
+from fgrad._core.results import Loss
+from fgrad._dataset.entry import joint
+from fgrad._dataset.gradients import Gradients, are_finite
+from fgrad._dataset.identity import check_ranks_agree
+from fgrad._dataset.passes import Batch
+from fgrad._dataset.sampling import Sampling
+from fgrad._dataset.space import Picks
+from fgrad._dataset.training import Scale
+from fgrad._factors.leaf import add_up
+from fgrad.influence import saving
+from fgrad.influence.members import Member
 from fgrad.influence.methods import Inverse, Method, Probe
-from fgrad.influence.queries import Reduction, as_one, check_reduction, in_groups, slices
-from fgrad.influence.ranking import TopK, best_of, check_k, merged, of_matrix, stacked
+from fgrad.influence.queries import Reduction, gradients_of, in_groups, slices
+from fgrad.influence.questions import Columns, Scorer
 from fgrad.influence.tokens import Tokens
-from fgrad.per_example.leaf import add_up
 from fgrad.tree.core import describe
 from fgrad.tree.display import Shown, Table, counted
-
-
-class Member(NamedTuple):
-    method: Method
-    scored: Training  # the method's own, but perhaps on other data
-    weight: float
 
 
 class _Queries(NamedTuple):
@@ -40,18 +38,17 @@ class _Queries(NamedTuple):
     probes: Sequence[Probe]
 
 
-class Fitted(Shown):
+class Fitted(Scorer, Shown):
     """Scores of N training examples. Made by `fit`, `ensemble` and `tracin`.
 
-    Queries take the same forms as `data`. `measure` is what to explain at the queries: it has the signature
-    of the loss, and defaults to it. With `reduction="sum"` or `"mean"`, all queries count as one.
+    Queries take the same forms as `data`.
 
     >>> fgrad.influence.fit(lambda w, x: (x @ w).sum(), torch.ones(2), torch.eye(2), method="cos")
     Fitted(method="cos", 2 training examples, 2 parameters in 1 tensor)
     """
 
     def __init__(self, members: Sequence[Member]) -> None:
-        self._members = members
+        self.members = members
         self._first, self._group = members[0].scored, members[0].scored.group
 
     @property
@@ -62,7 +59,7 @@ class Fitted(Shown):
         >>> fgrad.influence.fit(loss, y.mean(), y).method
         'exact'
         """
-        return self._members[0].method.NAME
+        return self.members[0].method.NAME
 
     @property
     def damping(self) -> float | None:
@@ -72,56 +69,8 @@ class Fitted(Shown):
         >>> fgrad.influence.fit(loss, y.mean(), y, damping=0.5).damping
         0.5
         """
-        method = self._members[0].method
+        method = self.members[0].method
         return method.damping if isinstance(method, Inverse) else None
-
-    @joint
-    def scores(self, queries: Any, measure: Loss | None = None, *, reduction: Reduction = None) -> Tensor:
-        """Each training example's score for each query, `(Q, N)`.
-
-        Positive means that the measurement would rise without the example: for a loss, that it helped.
-
-        >>> fitted = fgrad.influence.fit(lambda w, x: x[0] @ w, torch.ones(2), torch.eye(2), method="dot")
-        >>> fitted.scores(torch.tensor([[3.0, 4.0]]), measure=lambda w, x: -x[0] @ w)
-        tensor([[-3., -4.]])
-        """
-        return self._scores(queries, measure, reduction, [[None] * len(self._members)])[0]
-
-    @joint
-    def top_k(
-        self,
-        queries: Any,
-        k: int,
-        measure: Loss | None = None,
-        *,
-        largest: bool = True,
-        reduction: Reduction = None,
-    ) -> TopK:
-        """Each query's `k` highest scores and their training indices: `(values, indices)`, both `(Q, k)`.
-
-        With `largest=False`, the lowest. Equal scores go by index. The `(Q, N)` scores are never held.
-
-        >>> fitted = fgrad.influence.fit(lambda w, x: x[0] @ w, torch.ones(3), torch.eye(3), method="dot")
-        >>> fitted.top_k(torch.tensor([[5.0, 3.0, 7.0]]), k=2)
-        TopK(values=tensor([[7., 5.]]), indices=tensor([[2, 0]]))
-        """
-        check_k(k, self._first.data.length)
-        if self._sampling.order is not None:  # its passes are not in the order of the indices
-            return of_matrix(self.scores(queries, measure, reduction=reduction), k, largest)
-        with self._estimated() as scale:
-            found = stacked(
-                merged(
-                    best_of(self._columns(asked), k, largest),
-                    self._group,
-                    k,
-                    largest,
-                    self._first.space.device,
-                )
-                for asked in self._queries(queries, measure, reduction)
-            )
-        found.values.mul_(scale.value)
-        check_k(k, self._first.data.size)  # the size of a stream is known only now
-        return found
 
     @joint
     def self_influence(self) -> Tensor:
@@ -137,16 +86,12 @@ class Fitted(Shown):
             return torch.cat([_self_scores(member.method, *pair) for pair in pairs]) * member.weight
 
         def of_batch(batch: Batch) -> Tensor:
-            return add_up(of_member(member, batch) for member in self._members)
+            return add_up(of_member(member, batch) for member in self.members)[None]
 
-        if any(member.method.MAKES_PASSES for member in self._members):  # then those are what is shared
+        if any(member.method.MAKES_PASSES for member in self.members):  # then those are what is shared
             batches = self._first.batches("training data", self._first.data)
-            return self._sampling.placed(torch.cat(list(map(of_batch, batches))))
-        with self._estimated() as scale:
-            found = self._first.in_order((b.start, of_batch(b)) for b in self._first.batches("training data"))
-        for member in self._members:
-            member.scored.finish_pass()
-        return self._sampling.placed(found.mul_(scale.value))
+            return self._sampling.placed(torch.cat(list(map(of_batch, batches)), 1))[0]
+        return self._matrix([self._pass(of_batch, 1)])[0]
 
     @joint
     def scores_by(
@@ -167,46 +112,30 @@ class Fitted(Shown):
         >>> fitted.scores_by(torch.tensor([[3.0, 4.0]]), {"first": {"w": 0}, "all": "w"})
         {'first': tensor([[3.]]), 'all': tensor([[7.]])}
         """
-        spaces = [member.scored.space for member in self._members]
+        spaces = [member.scored.space for member in self.members]
         if groups is None:
             if any(space.names != spaces[0].names for space in spaces):
                 raise ValueError(
                     "The members of this ensemble have different leaves. Give groups by filters."
                 )
-            picks = {spaces[0].names[n]: [{n: None}] * len(spaces) for n in self._first.params.stored_order()}
-            return dict(
-                zip(picks, self._scores(queries, measure, reduction, list(picks.values())), strict=True)
-            )
-        if not isinstance(groups, Mapping) or not groups:
+            order = self._first.params.stored_order()
+            picks: dict[str, list[Picks]] = {spaces[0].names[n]: [{n: None}] * len(spaces) for n in order}
+        elif isinstance(groups, Mapping) and groups:
+            picks = {name: [space.picks(group) for space in spaces] for name, group in groups.items()}
+        else:
             raise TypeError(
                 f"groups maps names to filters, as in {{'head': 'fc'}}, but is {describe(groups)}."
             )
-        chosen = [[space.picks(group) for space in spaces] for group in groups.values()]
-        return dict(zip(groups, self._scores(queries, measure, reduction, chosen), strict=True))
 
-    @joint
-    def group_effect(
-        self, queries: Any, groups: Any, measure: Loss | None = None, *, reduction: Reduction = None
-    ) -> Tensor:
-        """The predicted change of each measurement if a group of examples is removed, `(Q, G)`.
+        def of_batch(asked: _Queries, batch: Batch) -> Tensor:
+            shares = self._shares(batch)
+            return torch.stack([self._products(asked, shares, part) for part in picks.values()])
 
-        `groups` has an entry for each group: training indices, or N booleans. The effect is the sum of the
-        scores, which understates that of a large group of similar examples.
-
-        >>> fitted = fgrad.influence.fit(lambda w, x: x[0] @ w, torch.ones(3), torch.eye(3), method="dot")
-        >>> fitted.group_effect(torch.tensor([[5.0, 3.0, 7.0]]), [[0, 1], [2]])
-        tensor([[8., 7.]])
-        """
-        size = self._first.data.length or self._first.size
-        masks = self._sampling.taken(_group_masks(groups, size))
-
-        def effects(asked: _Queries) -> Tensor:
-            parts = (s @ masks[:, start : start + s.shape[1]].T.to(s) for start, s in self._columns(asked))
-            return self._first.total(parts, asked.gradients[0].size, len(masks))
-
-        with self._estimated() as scale:
-            found = torch.cat(list(map(effects, self._queries(queries, measure, reduction))))
-        return found.mul_(scale.value)
+        columns = (
+            self._pass(functools.partial(of_batch, asked), len(picks), asked.gradients[0].size)
+            for asked in self._queries(queries, measure, reduction)
+        )
+        return dict(zip(picks, self._matrix(columns), strict=True))
 
     @joint
     def token_scores(
@@ -223,7 +152,7 @@ class Fitted(Shown):
         >>> fgrad.influence.fit(loss, torch.ones(()), x, method="dot").token_scores(x, x)
         tensor([[[ 5., 20.]]])
         """
-        members = self.on(examples)._members
+        members = self.on(examples).members
         tokens, rows = [Tokens(member.scored) for member in members], []
         for asked in self._queries(queries, measure, reduction):
             vectors, parts = [probe.built.dense() for probe in asked.probes], []
@@ -252,9 +181,7 @@ class Fitted(Shown):
         """
         first = self._first.on(data)
         check_ranks_agree(first)
-        return Fitted(
-            [m._replace(scored=m.scored.beside(first) if n else first) for n, m in enumerate(self._members)]
-        )
+        return Fitted([member._replace(scored=member.scored.beside(first)) for member in self.members])
 
     @joint
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -267,77 +194,72 @@ class Fitted(Shown):
         ...     os.listdir(folder)
         ['fit.safetensors']
         """
-        from fgrad.influence import storing  # it builds on this class
-
-        storing.save(self._members, path)
+        saving.save(self.members, path)
 
     def _table(self) -> Table:
         examples = self._first.describe()
         notes = "".join(f"\n{note}" for note in self._first.objective.describe())
-        if len(self._members) > 1:
-            rows = [(f"{m.weight:.3g}", _settings(m.method), _extent(m.method)) for m in self._members]
+        if len(self.members) > 1:
+            rows = [(f"{m.weight:.3g}", _settings(m.method), _extent(m.method)) for m in self.members]
             return Table(
                 f"Fitted({len(rows)} members, {examples}){notes}", ("weight", "settings", "through"), rows
             )
-        method = self._members[0].method
+        method = self.members[0].method
         return method.details(f"Fitted({_settings(method)}, {examples}, {_extent(method)}){notes}")
 
     @property
     def _sampling(self) -> Sampling:
         return self._first.data.sampling
 
-    def _batches(self) -> Iterator[tuple[Gradients, ...]]:
-        return zip(*(member.scored.gradients() for member in self._members), strict=True)
+    def _length(self) -> int:
+        return self._sampling.length or self._first.size
 
     def _queries(self, queries: Any, measure: Loss | None, reduction: Reduction) -> Iterator[_Queries]:
-        check_reduction(reduction)
-        streams = zip(*(member.scored.of_queries(queries, measure) for member in self._members), strict=True)
-        bytes_each = sum(member.method.query_bytes() for member in self._members)
-        for held in [as_one(streams, reduction)] if reduction else in_groups(streams, bytes_each):
-            yield _Queries(held, [m.method.probe(part) for m, part in zip(self._members, held, strict=True)])
+        batches = gradients_of([member.scored for member in self.members], queries, measure, reduction)
+        for held in in_groups(batches, sum(member.method.query_bytes() for member in self.members)):
+            yield _Queries(held, [m.method.probe(part) for m, part in zip(self.members, held, strict=True)])
 
-    def _columns(self, asked: _Queries) -> Iterator[tuple[int, Tensor]]:
-        everything = [None] * len(self._members)
-        return ((batches[0].start, self._of_batch(asked, batches, everything)) for batches in self._batches())
+    def _columns(self, queries: Any, measure: Loss | None, reduction: Reduction) -> Iterator[Columns]:
+        def of_batch(asked: _Queries, batch: Batch) -> Tensor:
+            return self._products(asked, self._shares(batch), [None] * len(self.members))
 
-    def _scores(
-        self,
-        queries: Any,
-        measure: Loss | None,
-        reduction: Reduction,
-        picks: Sequence[Sequence[Picks | None]],
-    ) -> list[Tensor]:
-        """`picks` has an entry for each result, with one for each member."""
-        rows = []
-        with self._estimated() as scale:
-            for asked in self._queries(queries, measure, reduction):
-                columns = (
-                    (batches[0].start, torch.stack([self._of_batch(asked, batches, part) for part in picks]))
-                    for batches in self._batches()
-                )
-                rows.append(self._first.in_order(columns, len(picks), asked.gradients[0].size))
-        found = rows[0] if len(rows) == 1 else torch.cat(rows, 1)
-        found = self._sampling.placed(found)
-        return list(found if scale.value == 1 else found.mul_(scale.value))
+        for asked in self._queries(queries, measure, reduction):
+            yield self._pass(functools.partial(of_batch, asked), asked.gradients[0].size)
+
+    def _pass(self, of_batch: Callable[[Batch], Tensor], *shape: int) -> Columns:
+        """Over this rank's share of the data. `of_batch` gives `(*shape, B)`."""
+        trainings = [member.scored for member in self.members]
+
+        def parts() -> Iterator[tuple[int, Tensor]]:
+            for batch in self._first.batches("training data"):
+                yield batch.start, self._first.replayed(of_batch, batch, trainings[1:])
+            for training in trainings:
+                training.finish_pass()
+
+        dtype = functools.reduce(torch.promote_types, (t.space.dtype.to_real() for t in trainings))
+        return Columns(torch.empty(*shape, 0, dtype=dtype, device=self._first.space.device), parts())
+
+    def _shares(self, batch: Batch) -> list[Gradients]:
+        return [member.scored.of_loss(batch) for member in self.members]
 
     @contextlib.contextmanager
     def _estimated(self) -> Iterator[Scale]:
         """The total weight of the examples is a factor of all scores, so it needs no pass of its own."""
-        if len(self._members) > 1 or not self._first.objective.can_wait(self._first):
+        if len(self.members) > 1 or not self._first.objective.can_wait(self._first):
             yield Scale()
             return
         with self._first.objective.estimated(self._first) as scale:
-            yield scale if self._members[0].method.DEGREE else Scale()
+            yield scale if self.members[0].method.DEGREE else Scale()
 
-    def _of_batch(
+    def _products(
         self, asked: _Queries, batches: Sequence[Gradients], picks: Sequence[Picks | None]
     ) -> Tensor:
         """(Q, B)"""
         scores = add_up(
             probe.products(batch, part).real.T * (member.method.weights(batch) * member.weight)
-            for member, probe, batch, part in zip(self._members, asked.probes, batches, picks, strict=True)
+            for member, probe, batch, part in zip(self.members, asked.probes, batches, picks, strict=True)
         )
-        if not scores.sum().isfinite():
+        if not are_finite(scores):
             for queries in asked.gradients:
                 queries.require_finite(queries.square_norms)
             batches[0].require_finite(scores)
@@ -359,26 +281,3 @@ def _settings(method: Method) -> str:
 
 def _extent(method: Method) -> str:
     return f"{counted(method.space.size, 'parameter')} in {counted(len(method.space.names), 'tensor')}"
-
-
-def _group_masks(groups: Any, size: int) -> Tensor:
-    masks = []
-    for number, group in enumerate(groups):
-        members = torch.as_tensor(
-            sorted(group) if isinstance(group, (set, frozenset)) else group, device="cpu"
-        )
-        if members.dtype == torch.bool and members.shape == (size,):
-            masks.append(members)
-            continue
-        are_indices = not (members.is_floating_point() or members.dtype == torch.bool) or not members.numel()
-        if members.ndim != 1 or not are_indices or ((members < 0) | (members >= size)).any():
-            raise ValueError(
-                f"Group {number} must be a list of indices from 0 to {size - 1}, or {size} booleans, but is "
-                f"{describe(members)}. For a single group, pass [group]."
-            )
-        if len(members.unique()) < len(members):
-            raise ValueError(f"Group {number} repeats an index. If it is a mask, give it the dtype bool.")
-        masks.append(torch.zeros(size, dtype=torch.bool, device="cpu").index_fill_(0, members.long(), True))
-    if not masks:
-        raise ValueError("groups is empty. Pass at least one group of training indices.")
-    return torch.stack(masks)

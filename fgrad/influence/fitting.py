@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import numbers
 from collections.abc import Iterable, Mapping, Sequence
@@ -9,20 +10,27 @@ from typing import Any, Literal
 
 from torch import Tensor
 
+from fgrad._batching.batch import Axes
+from fgrad._core.results import Loss
+from fgrad._dataset.entry import numerical
+from fgrad._dataset.group import Group
+from fgrad._dataset.identity import check_ranks_agree
+from fgrad._dataset.objective.finding import check_slope, find_objective
+from fgrad._dataset.training import Training
+from fgrad._dataset.watch import one_call
+from fgrad._factors import memory
 from fgrad.curvature.kinds import KINDS
 from fgrad.curvature.matrix import check_amount
-from fgrad.data.entry import numerical
-from fgrad.data.group import Group
-from fgrad.data.identity import check_ranks_agree
-from fgrad.data.objective.finding import check_slope, find_objective
-from fgrad.data.training import Loss, Training
-from fgrad.data.watch import one_call
+from fgrad.curvature.operators import Curvature
+from fgrad.curvature.squares import EmpiricalFisher
 from fgrad.influence.damping import choose_damping
 from fgrad.influence.defaults import choose_curvature, choose_method
-from fgrad.influence.fitted import Fitted, Member
+from fgrad.influence.fitted import Fitted
+from fgrad.influence.given import Given
+from fgrad.influence.members import Member
 from fgrad.influence.methods import METHODS, Inverse, Method
-from fgrad.per_example import memory
-from fgrad.transforms.axes import Axes
+from fgrad.influence.methods.blockwise import DataInf, Ekfac
+from fgrad.influence.methods.iterative import ConjugateGradients, Lissa
 from fgrad.tree.core import Tree, describe
 from fgrad.tree.display import counted, quoted, suggest
 
@@ -33,7 +41,7 @@ def fit(
     data: Any,
     *,
     method: str = "auto",
-    curvature: str = "auto",
+    curvature: str | Curvature = "auto",
     damping: float | Literal["auto"] = "auto",
     batch_size: int | None = None,
     in_axes: Axes = 0,
@@ -47,6 +55,7 @@ def fit(
     A score is the predicted change of the query's measurement if the training example is removed:
     `g_q · (H + damping * I)⁻¹ g_i / N`, with H the `curvature` of the mean loss in `params`: "ggn",
     "hessian" or "empirical_fisher". "auto" is "ggn" if the model's output can be found, else "hessian".
+    It may also be a `Curvature` at the same `params`, such as that of a sample of the data, or its `ekfac()`.
     `method` says how H is inverted: "exact", "cg", "lissa", "arnoldi",
     "ekfac", "datainf" or "trak", each with its `options`. "dot" and "cos" use no curvature and have no unit.
 
@@ -65,64 +74,64 @@ def fit(
     tensor([[-4.0000, -2.0000,  6.0000]])
     """
     _check_choice("method", method, ["auto", *METHODS])
-    _check_choice("curvature", curvature, ["auto", *KINDS])
-    given = (
-        None
-        if isinstance(damping, str) and damping == "auto"
-        else check_amount('damping, unless "auto",', damping)
-    )
+    if not isinstance(curvature, Curvature):
+        _check_choice("curvature", curvature, ["auto", *KINDS])
+    is_auto = isinstance(damping, str) and damping == "auto"
+    given = None if is_auto else check_amount('damping, unless "auto",', damping)
     _check_options(method, options)
     ranks = Group(group)
     with ranks.jointly(), one_call():
         training = Training(loss, params, data, batch_size, in_axes, progress, ranks)
         training.narrow(within)
-        check_ranks_agree(training, method=method, curvature=curvature, damping=given, **options)
+        name = curvature if isinstance(curvature, str) else repr(curvature)
+        check_ranks_agree(training, method=method, curvature=name, damping=given, **options)
         find_objective(training)
         return Fitted([Member(_prepared(training, method, curvature, given, options), training, 1.0)])
 
 
-_DEFAULT_CURVATURE = (fit.__kwdefaults__ or {})["curvature"]
-
-
 @numerical
 def _prepared(
-    training: Training, name: str, curvature: str, damping: float | None, options: Mapping[str, Any]
+    training: Training,
+    name: str,
+    curvature: str | Curvature,
+    damping: float | None,
+    options: Mapping[str, Any],
 ) -> Method:
     kind = METHODS.get(name)
     if kind is not None and not issubclass(kind, Inverse):
         return kind(training, options)
-    matrix = choose_curvature(training, kind) if curvature == "auto" else KINDS[curvature](training)
-    matrix._check_loss()
-    if curvature != "empirical_fisher":
+    given = None
+    if isinstance(curvature, str):
+        matrix = (
+            choose_curvature(training, kind) if curvature == "auto" else KINDS[curvature].checked(training)
+        )
+    else:
+        matrix = (given := Given(curvature, training, name, options)).matrix
+    if not isinstance(matrix, EmpiricalFisher):
         check_slope(training)
     draft = 1.0 if damping is None else damping  # sizes depend only on whether it is zero
-    method = (kind or choose_method(matrix, draft))(matrix, options)
-    method.damping = draft
-    is_left = {
-        "method": kind is None,
-        "curvature": curvature == _DEFAULT_CURVATURE,
-        "damping": damping is None,
-    }
+    kind = Ekfac if given and given.blocks else kind or choose_method(training, matrix, draft)
+    method = kind(training, matrix, options)
+    method.damping, method.given = draft, given.describe() if given else None
+    if given and given.blocks:
+        method.blocks = given.blocks
+    is_left = {"method": name == "auto", "curvature": curvature == "auto", "damping": damping is None}
     method.automatic = [setting for setting in is_left if is_left[setting]]
     _check_memory(method)
     if damping is None:
-        method.damping = choose_damping(method)
+        method.damping = choose_damping(method, is_own=given is None or given.is_own)
     method.state = method.prepare()
     return method
 
 
 def _check_memory(method: Inverse) -> None:
-    device = method.space.device
-    fitting = '"dot"'
-    if (free := memory.available(device)) is not None and method.needed_bytes() > free:
-        for name in ("ekfac", "cg", "lissa", "datainf"):
-            kind = METHODS[name]
-            assert issubclass(kind, Inverse)
-            if kind.takes(method.matrix) and kind(method.matrix, {}).needed_bytes() <= free:
-                fitting = f'"{name}"'
-                break
-    remedy = f"method={fitting} fits. Or select fewer parameters."
-    memory.require(method.needed_bytes(), device, f'method="{method.NAME}"', remedy)
+    device, needed, fitting = method.space.device, method.needed_bytes(), "dot"
+    if (free := memory.available(device)) is not None and needed > free:
+        kinds = (kind for kind in (Ekfac, ConjugateGradients, Lissa, DataInf) if kind.takes(method.matrix))
+        others = (kind(method.training, method.matrix, {}) for kind in kinds)
+        fitting = next((other.NAME for other in others if other.needed_bytes() <= free), fitting)
+    remedy = f'method="{fitting}" fits. Or select fewer parameters.'
+    memory.require(needed, device, f'method="{method.NAME}"', remedy)
 
 
 def _check_choice(argument: str, value: Any, choices: Sequence[str]) -> None:
@@ -138,11 +147,8 @@ def _check_options(method: str, options: Mapping[str, Any]) -> None:
     for name in options:
         if name not in known:
             owners = [other for other, kind in METHODS.items() if name in kind.OPTIONS]
-            hint = (
-                f" It belongs to {quoted(owners)}."
-                if owners
-                else suggest(name, [*known, *(fit.__kwdefaults__ or ())])
-            )
+            near = suggest(name, [*known, *(fit.__kwdefaults__ or ())])
+            hint = f" It belongs to {quoted(owners)}." if owners else near
             raise TypeError(f'method="{method}" has no option "{name}".{hint}')
 
 
@@ -161,12 +167,12 @@ def ensemble(members: Iterable[Fitted], weights: Sequence[float] | Tensor | None
     if not fits or not all(isinstance(fitted, Fitted) for fitted in fits):
         found = next((describe(fitted) for fitted in fits if not isinstance(fitted, Fitted)), "none")
         raise TypeError(f"ensemble takes results of fgrad.influence.fit, but got {found}.")
-    first = fits[0]._members[0].scored
-    scoreds = (member.scored for fitted in fits for member in fitted._members)
+    first = fits[0].members[0].scored
+    scoreds = (member.scored for fitted in fits for member in fitted.members)
     lead = max(scoreds, key=lambda scored: scored.data.is_settled)  # all read the batches that matter
     joined: list[Member] = []
     for number, (fitted, share) in enumerate(zip(fits, _shares(weights, len(fits)), strict=True)):
-        for member in fitted._members:
+        for member in fitted.members:
             if not member.scored.reads(first.source) or member.scored.in_axes != first.in_axes:
                 raise ValueError(
                     f"Member {number} of the ensemble scores other data than member 0. Fit all on the same "
@@ -177,9 +183,7 @@ def ensemble(members: Iterable[Fitted], weights: Sequence[float] | Tensor | None
                     f"Member {number} of the ensemble has another batch size than member 0, and its examples "
                     "interact. Fit all with the same batch_size."
                 )
-            scored = member.scored.beside(lead)
-            scored.shows_progress = first.shows_progress and not joined
-            joined.append(Member(member.method, scored, member.weight * share))
+            joined.append(Member(member.method, member.scored.beside(lead), member.weight * share))
     return Fitted(joined)
 
 
@@ -208,14 +212,8 @@ def tracin(
         raise TypeError(
             f"checkpoints is a list with params for each checkpoint, but got {describe(checkpoints)}."
         )
-    settings: dict[str, Any] = {
-        "batch_size": batch_size,
-        "in_axes": in_axes,
-        "within": within,
-        "group": group,
-        "progress": progress,
-    }
-    fits = [fit(loss, params, data, method="dot", **settings) for params in checkpoints]
+    dot = functools.partial(fit, method="dot", batch_size=batch_size, in_axes=in_axes, within=within)
+    fits = [dot(loss, params, data, group=group, progress=progress) for params in checkpoints]
     if not fits:
         raise ValueError("checkpoints is empty. Pass at least one.")
     is_one = isinstance(learning_rates, numbers.Real) or getattr(learning_rates, "ndim", 1) == 0

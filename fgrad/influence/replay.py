@@ -13,11 +13,11 @@ from torch import Tensor
 from torch.utils.data import DataLoader
 
 from fgrad import random
-from fgrad.data.batches import Data
-from fgrad.data.collated import Collated
-from fgrad.data.sampling import Sampling
-from fgrad.influence.step import Inputs
-from fgrad.transforms.axes import Axes, check_count
+from fgrad._core.arguments import check_count
+from fgrad._dataset.batches import Data
+from fgrad._dataset.sampling import Sampling
+from fgrad._dataset.training import Training
+from fgrad.per_example.examples import Examples
 from fgrad.tree.core import describe
 from fgrad.tree.display import counted
 
@@ -27,31 +27,12 @@ S = TypeVar("S")
 CHECKPOINT_BYTES = 2**30
 
 
-class IndexedData:
-    """Training data from which any batch can be picked. `batch_size` is a loader's own, if there is one."""
-
-    def __init__(self, source: Any, in_axes: Axes, dtype: torch.dtype | None) -> None:
-        self.data = data = Data(source, "data", in_axes, None, dtype)
-        if data.size is None:
-            raise TypeError(
-                "data is a stream, or a DataLoader of ready-made batches, but unrolling picks examples by "
-                "index. Pass tensors, or a Dataset with __getitem__ and __len__, or a DataLoader of one."
-            )
-        self.sampling, self.size = data.sampling, data.sampling.length
-        self._loader = data.loader
-        self.batch_size = (
-            self._loader.own_batch_size if self._loader and isinstance(source, DataLoader) else None
-        )
-        self.drops_last = bool(self._loader and self._loader.drops_last)
-        self._whole = data.in_memory
-        self.tensors_at_hand = data.tensors_at_hand()
-
-    def batch(self, indices: list[int]) -> Inputs:
-        if self._whole is not None:
-            return self._whole.batch(self._whole.subset(indices), indices)
-        assert self._loader is not None
-        [examples] = self._loader.pick([indices], in_workers=False)
-        return examples if isinstance(examples, Collated) else examples.whole()
+def pick(data: Data, indices: list[int]) -> Examples:
+    if data.in_memory is not None:
+        return data.in_memory.part(indices)
+    assert data.loader is not None
+    [examples] = data.loader.pick([indices], in_workers=False)
+    return examples
 
 
 class Epochs(Sequence[Tensor]):
@@ -85,28 +66,37 @@ class Epochs(Sequence[Tensor]):
 
 
 def schedule(
-    data: IndexedData,
+    training: Training,
     batches: Iterable[Any] | None,
     epochs: int | None,
     batch_size: int | None,
     key: Tensor | None,
 ) -> Sequence[Tensor]:
     """The indices of each step, from either way to give them."""
+    data, loader = training.data, training.data.loader
+    if data.size is None:
+        raise TypeError(
+            "data is a stream, or a DataLoader of ready-made batches, but unrolling picks examples by "
+            "index. Pass tensors, or a Dataset with __getitem__ and __len__, or a DataLoader of one."
+        )
+    own = loader.own_batch_size if loader and isinstance(training.source, DataLoader) else None
     settings = {"epochs": epochs, "batch_size": batch_size, "key": key}
     if batches is not None:
         if extra := [name for name, value in settings.items() if value is not None]:
             raise TypeError(f"batches fixes the whole schedule, so leave out {' and '.join(extra)}.")
-        return _checked_batches(batches, data.size)
+        return _checked_batches(batches, data.sampling.length)
     check_count("epochs", epochs)
     check_count("batch_size", batch_size)
-    batch_size = settings["batch_size"] = batch_size or data.batch_size
+    batch_size = settings["batch_size"] = batch_size or own
     if epochs is None or batch_size is None or key is None:
         missing = " and ".join(name for name, value in settings.items() if value is None)
         raise TypeError(
             f"The schedule lacks {missing}. Pass epochs=, batch_size= and a key= from fgrad.random.key(seed) "
             "to shuffle by; or pass batches=, with the indices of each step."
         )
-    return Epochs(data.sampling, epochs, batch_size, key, data.drops_last and batch_size == data.batch_size)
+    return Epochs(
+        data.sampling, epochs, batch_size, key, bool(loader and loader.drops_last and batch_size == own)
+    )
 
 
 def _checked_batches(batches: Iterable[Any], size: int) -> tuple[Tensor, ...]:

@@ -11,27 +11,24 @@ import torch
 from torch import Tensor
 
 from fgrad import tree
-from fgrad.data.collated import Collated
-from fgrad.data.objective.gates import Gates
-from fgrad.data.objective.removal import Removal
-from fgrad.data.objective.slope import check_slope
-from fgrad.data.objective.structure import Coupled, Structure, Sum, Weighted
-from fgrad.data.objective.terms import Terms
-from fgrad.data.reading import as_examples
-from fgrad.data.training import Loss
+from fgrad._batching.batch import Axes
+from fgrad._core.results import Loss, split_loss
+from fgrad._core.trees import floating_leaves, has_gradient, map_tensor_leaves, tensor_leaves
+from fgrad._dataset.collated import Collated
+from fgrad._dataset.objective.gates import Gates
+from fgrad._dataset.objective.slope import check_slope
+from fgrad._dataset.objective.structure import Coupled, Structure, Sum, Weighted
+from fgrad._dataset.objective.terms import Terms
+from fgrad._dataset.reading import as_examples
+from fgrad._dataset.removal import Removal
+from fgrad._torch.devices import autocast_settings
+from fgrad.influence.twice import twice_differentiable
 from fgrad.optim import GradientTransformation, apply_updates
+from fgrad.optim.smoothing import Floor
 from fgrad.per_example.examples import Examples
 from fgrad.per_example.values import per_example_values
-from fgrad.transforms.axes import Axes
 from fgrad.transforms.grad import MarkedCall, grad
-from fgrad.transforms.linear import floating_leaves, vjp
-from fgrad.transforms.reverse import (
-    autocast_settings,
-    has_gradient,
-    map_tensor_leaves,
-    split_loss,
-    tensor_leaves,
-)
+from fgrad.transforms.linear import vjp
 from fgrad.transforms.vmap import vmap
 from fgrad.tree.core import Tree
 
@@ -66,9 +63,13 @@ class Step:
         """
         params, moments = state
         loss = self.loss if gates is None else functools.partial(gates.around, self.loss)
-        grads, losses = grad(functools.partial(self._objective, loss), has_aux=True)(
-            params, batch, keys, weights
-        )
+
+        def objective(*args: Any) -> tuple[Tensor, Tensor]:
+            run = functools.partial(self._objective, loss, *args)
+            # Outside the map over examples, so that a kernel still gets all of them at once.
+            return run() if weights is None else twice_differentiable(run)
+
+        grads, losses = grad(objective, has_aux=True)(params, batch, keys, weights)
         if weights is not None and isinstance(self.structure, Coupled):
             grads = tree.add(grads, MarkedCall((grads,), {}).like_marked(weights))
         updates, moments = self.optimizer.update(grads, moments, params)
@@ -80,9 +81,13 @@ class Step:
         batch: Inputs,
         keys: Tensor | None,
         group: list[Adjoint],
+        floors: dict[str, Floor],
         track_data: bool,
     ) -> tuple[list[Adjoint], list[Any], Tensor]:
-        """The adjoints before the step, each chunk's derivatives by the weights, and the losses."""
+        """The adjoints before the step, each chunk's derivatives by the weights, and the losses.
+
+        `floors` smooth the optimizer. They go by the paths in its state.
+        """
         gates = Gates() if self.detaches else None
         if track_data:
             # Only then does torch multiply the data with a stack of adjoints in one product, not in one for
@@ -92,6 +97,9 @@ class Step:
         def advance(floats: list[Tensor], weights: Any) -> tuple[list[Tensor], Tensor]:
             remaining = iter(floats)
             before = tree.map(lambda leaf: next(remaining) if has_gradient(leaf) else leaf, state)
+            for path, leaf in zip(tree.paths(before[1]), tree.leaves(before[1]), strict=True):
+                if path in floors:
+                    floors[path].put_under(leaf)
             after, losses = self.forward(before, batch, keys, weights, gates)
             return floating_leaves(after), losses
 
@@ -110,7 +118,11 @@ class Step:
         """(Q, B), from what `backward` gave."""
         if not isinstance(self.structure, Coupled):
             return torch.cat(slopes)
-        examples, loss = self.examples(batch), functools.partial(self._of_batch, self.loss, keys)
+
+        def loss(*args: Any) -> Tensor:  # queries are pushed forward by the derivative of a backward
+            return twice_differentiable(lambda: self._of_batch(self.loss, keys, *args))
+
+        examples = self.examples(batch)
         removal = Removal(loss, MarkedCall((params,), {}), examples, self.structure.reused)
         return removal.dot(list(map(torch.cat, zip(*slopes, strict=True))), range(examples.size)).real.T
 
@@ -143,9 +155,13 @@ class Step:
             with torch.autograd.graph.saved_tensors_hooks(count, lambda saved: saved):
                 return self.loss(params, *example)
 
+        examples = self.examples(batch)
+        few = (
+            examples if isinstance(self.structure, Coupled) else examples.part([0])
+        )  # batch norm refuses one
         with contextlib.suppress(RuntimeError):  # transforms inside the loss refuse such hooks
-            grad(watched)(params, *self._first(batch), *([] if keys is None else [keys[0]]))
-        return sum(sizes) * self.examples(batch).size
+            grad(watched)(params, *few.whole(), *([] if keys is None else [keys[0]]))
+        return sum(sizes) * examples.size // few.size
 
     def _objective(
         self, loss: Loss, params: Tree, batch: Inputs, keys: Tensor | None, weights: Any
@@ -210,31 +226,21 @@ class Step:
 
     def _each(self, function: Loss, params: Tree, batch: Inputs, keys: Tensor | None) -> Tensor:
         examples = self.examples(batch)
-        if isinstance(examples, Collated):
+        # Lists with an entry for each example, such as strings, are beyond vmap.
+        if isinstance(examples, Collated) or examples.columns:
             call = MarkedCall((params,), {})
             if keys is not None:
                 examples, function = examples.led_by(keys), functools.partial(_with_key_last, function)
             values: Tensor = per_example_values(function, call, call.marked, examples)
             return values
 
-        def one(params: Tree, tensors: list[Tensor], key: Tensor | None, index: int = 0) -> Tensor:
+        def one(params: Tree, tensors: list[Tensor], key: Tensor | None) -> Tensor:
             pairs = zip(tensors, examples.axes, strict=True)
-            example = examples.batch([t if axis is None else t.unsqueeze(axis) for t, axis in pairs], [index])
+            example = examples.batch([t if axis is None else t.unsqueeze(axis) for t, axis in pairs], [0])
             return function(params, *example, *([] if key is None else [key]))
 
-        if tree.structure(examples.batch(examples.tensors, [0])) == tree.structure(batch):
-            losses: Tensor = vmap(one, (None, examples.axes, 0))(params, examples.tensors, keys)
-            return losses
-        # The batch has lists with an entry for each example, such as strings, which vmap cannot split.
-        looped = []
-        for index in range(examples.size):
-            pairs = zip(examples.tensors, examples.axes, strict=True)
-            tensors = [t if axis is None else t.select(axis, index) for t, axis in pairs]
-            looped.append(one(params, tensors, None if keys is None else keys[index], index))
-        return torch.stack(looped)
-
-    def _first(self, batch: Inputs) -> tuple[Any, ...]:
-        return self.examples(batch).part([0]).whole()
+        losses: Tensor = vmap(one, (None, examples.axes, 0))(params, examples.tensors, keys)
+        return losses
 
 
 def _with_key_last(function: Loss, params: Tree, keys: Tensor, *example: Any) -> Tensor:

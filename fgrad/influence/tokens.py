@@ -9,11 +9,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fgrad.curvature.finding import find_outputs
-from fgrad.curvature.losses import CurvatureError
-from fgrad.curvature.outputs import Cut
+from fgrad._dataset.passes import Batch
+from fgrad._dataset.training import Training
+from fgrad.curvature.errors import CurvatureError
+from fgrad.curvature.outputs.head import Head
+from fgrad.curvature.outputs.search import find_outputs
 from fgrad.curvature.products import Activations, for_each
-from fgrad.data.training import Batch, Training
 from fgrad.transforms.linear import linearized, pull_back
 
 
@@ -27,7 +28,7 @@ class Tokens:
             )
         self._training = training = training.objective.curved(training)
         try:
-            self._cutting = find_outputs(training).cutting
+            self._splitter = find_outputs(training).splitter
         except CurvatureError as error:
             raise CurvatureError(
                 f"token_scores cannot split this loss. {str(error).partition('. ')[0]}. Mark the "
@@ -46,8 +47,8 @@ class Tokens:
         )
 
     def _count(self, params: Any, *batch: Any) -> Tensor:
-        return torch.tensor(len(self._cutting(params, batch, Cut.parts)), device="cpu")
+        return torch.tensor(len(self._splitter(params, batch, Head.parts)), device="cpu")
 
     def _parts(self, length: int, params: Any, *batch: Any) -> Tensor:
-        parts = self._cutting(params, batch, Cut.parts)
+        parts = self._splitter(params, batch, Head.parts)
         return F.pad(parts, (0, length - len(parts)))

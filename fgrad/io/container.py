@@ -4,6 +4,7 @@ The safetensors package reads these files, but is not used on them. It wants all
 memory at once, and it opens and maps a file by name, which may meanwhile be replaced or cut short.
 """
 
+import io
 import json
 import math
 import os
@@ -51,6 +52,12 @@ _OTHER_FILES = "A model's checkpoint is read by apply.from_state_dict(path)."
 
 def write(path: PathLike, description: str, arrays: Mapping[str, Tensor]) -> None:
     """Arrays may have any strides and device. Those of a dtype without a code get a last axis of bytes."""
+    with replacing(path) as file:
+        write_to(file, os.fspath(path), description, arrays)
+
+
+def write_to(file: BinaryIO, path: str, description: str, arrays: Mapping[str, Tensor]) -> None:
+    """From the start of the file. `path` is for errors."""
     # Widest first, so that every array is aligned for readers that map the file.
     arrays = dict(sorted(arrays.items(), key=lambda item: -item[1].itemsize))
     table: dict[str, Any] = {
@@ -61,53 +68,54 @@ def write(path: PathLike, description: str, arrays: Mapping[str, Tensor]) -> Non
         start, end = end, end + array.numel() * array.itemsize
         shape = [*array.shape] if array.dtype in CODES else [*array.shape, array.itemsize]
         if len(shape) > MAX_AXES:
-            raise StorageError(f'Cannot write {os.fspath(path)}: "{name}" has more than {MAX_AXES} axes.')
+            raise StorageError(f'Cannot write {path}: "{name}" has more than {MAX_AXES} axes.')
         table[name] = {"dtype": CODES.get(array.dtype, "U8"), "shape": shape, "data_offsets": [start, end]}
     header = json.dumps(table, separators=(",", ":")).encode()
     header += b" " * (-len(header) % 8)
     if len(header) > MAX_HEADER:
         raise StorageError(
-            f"Cannot write {os.fspath(path)}: describing this tree takes {len(header):,} bytes, and the "
+            f"Cannot write {path}: describing this tree takes {len(header):,} bytes, and the "
             f"limit is {MAX_HEADER:,}. Keep long lists of numbers in tensors."
         )
-    with replacing(path) as file:
-        file.write(len(header).to_bytes(8, "little") + header)
-        checksum = zlib.crc32(header[_CHECKED_FROM:])
-        for array in arrays.values():
-            data = _memory(_packed(array))
-            file.write(data)
-            checksum = zlib.crc32(data, checksum)
-        file.seek(8 + len(_START))
-        file.write(b"%08x" % checksum)
+    file.write(len(header).to_bytes(8, "little") + header)
+    checksum = zlib.crc32(header[_CHECKED_FROM:])
+    for array in arrays.values():
+        data = _memory(_packed(array))
+        file.write(data)
+        checksum = zlib.crc32(data, checksum)
+    file.seek(8 + len(_START))
+    file.write(b"%08x" % checksum)
 
 
 def read(path: PathLike) -> tuple[str, dict[str, Tensor]]:
     """The description, and the arrays, each in memory of its own."""
-    name = os.fspath(path)
     with naming(path, "read"), open(path, "rb") as file:
-        size = os.fstat(file.fileno()).st_size
-        header, table = _header(file, name, size)
-        metadata = table.pop(METADATA, None)
-        if not isinstance(metadata, dict) or "fgrad" not in metadata:
-            raise StorageError(f"{name} was not written by fgrad.save. {_OTHER_FILES}")
-        if metadata["fgrad"] != str(VERSION):
-            raise StorageError(
-                f"{name} has format version {metadata['fgrad']!s:.20}, and this fgrad reads version "
-                f"{VERSION}. Upgrade fgrad."
-            )
-        checksum = zlib.crc32(header[_CHECKED_FROM:])
-        arrays = _allocated(table, name, size - file.tell())
-        for array in arrays.values():
-            data = _memory(array)
-            if file.readinto(data) != len(data):
-                raise StorageError(f"{name} was truncated while it was being read.")
-            checksum = zlib.crc32(data, checksum)
+        return read_from(file, os.fspath(path), os.fstat(file.fileno()).st_size)
+
+
+def read_from(file: io.BufferedIOBase, name: str, size: int) -> tuple[str, dict[str, Tensor]]:
+    header, table = _header(file, name, size)
+    metadata = table.pop(METADATA, None)
+    if not isinstance(metadata, dict) or "fgrad" not in metadata:
+        raise StorageError(f"{name} was not written by fgrad.save. {_OTHER_FILES}")
+    if metadata["fgrad"] != str(VERSION):
+        raise StorageError(
+            f"{name} has format version {metadata['fgrad']!s:.20}, and this fgrad reads version "
+            f"{VERSION}. Upgrade fgrad."
+        )
+    checksum = zlib.crc32(header[_CHECKED_FROM:])
+    arrays = _allocated(table, name, size - file.tell())
+    for array in arrays.values():
+        data = _memory(array)
+        if file.readinto(data) != len(data):
+            raise StorageError(f"{name} was truncated while it was being read.")
+        checksum = zlib.crc32(data, checksum)
     if not header.startswith(_START + b"%08x" % checksum) or not isinstance(metadata.get("tree"), str):
         raise StorageError(f"{name} is damaged, or another program changed it: its checksum is wrong.")
     return metadata["tree"], arrays
 
 
-def _header(file: BinaryIO, name: str, size: int) -> tuple[bytes, dict[str, Any]]:
+def _header(file: io.BufferedIOBase, name: str, size: int) -> tuple[bytes, dict[str, Any]]:
     start = file.read(9)
     length = int.from_bytes(start[:8], "little")
     if len(start) < 9:

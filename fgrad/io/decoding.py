@@ -11,7 +11,7 @@ from fgrad.errors import summary
 from fgrad.io import classes
 from fgrad.io.encoding import NUMPY_DTYPE, SPARSE_PARTS, torch_name
 from fgrad.io.errors import StorageError
-from fgrad.tree.core import MAX_DEPTH, describe
+from fgrad.tree.core import MAX_DEPTH, describe, join
 from fgrad.tree.display import place, quoted
 from fgrad.tree.nodes import open_node
 
@@ -72,7 +72,7 @@ class Decoder:
             raise self._unlike(quoted(only_here) or "nothing", quoted(only_there) or "nothing", path)
         likes = example.entries if example else {}
         entries = {
-            key: self._value(child, likes.get(key), f"{path}.{key}" if path else str(key), depth + 1)
+            key: self._value(child, likes.get(key), join(path, key), depth + 1)
             for key, child in stored.items()
         }
         if example is None and name in classes.BUILT_IN:

@@ -12,7 +12,7 @@ from torch import Tensor
 from fgrad import _torch
 from fgrad.io import classes
 from fgrad.io.container import CODES, METADATA
-from fgrad.tree.core import MAX_DEPTH, describe
+from fgrad.tree.core import MAX_DEPTH, describe, join
 from fgrad.tree.display import place
 from fgrad.tree.nodes import open_node
 
@@ -52,6 +52,8 @@ class _Encoder:
         if cls is int:
             # Other JSON readers round past 2**53, and Python limits the length of decimal numbers.
             return value if abs(value) < 2**53 else {"int": hex(value)}
+        if cls is list and depth < MAX_DEPTH and all(type(n) is int and abs(n) < 2**53 for n in value):
+            return value
         if cls is float:
             return {"float": repr(value)}
         if cls is complex:
@@ -87,10 +89,7 @@ class _Encoder:
         name = classes.name_of(node.cls)
         if self._is_trial and node.cls not in (dict, list, tuple) and name not in classes.BUILT_IN:
             raise TypeError(name)
-        children = [
-            self.value(child, f"{path}.{key}" if path else str(key), depth + 1)
-            for key, child in node.entries.items()
-        ]
+        children = [self.value(child, join(path, key), depth + 1) for key, child in node.entries.items()]
         entries: Any = children
         if not classes.is_positional(node):
             keys = [self._key(key, path, depth + 1) for key in node.entries]

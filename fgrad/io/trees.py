@@ -1,5 +1,6 @@
 """`save` and `load`."""
 
+import io
 import os
 from typing import Any
 
@@ -59,3 +60,14 @@ def read(path: PathLike, like: Any = None, device: torch.device | str | None = N
     description, arrays = container.read(path)
     decoder = Decoder(name, arrays, target)
     return decoder.tree(description, like), list(decoder.unknown_classes)
+
+
+def to_bytes(tree: Any, name: str) -> bytes:
+    """What `save` would write. `name` is for errors."""
+    container.write_to(file := io.BytesIO(), name, *encode(tree))
+    return file.getvalue()
+
+
+def from_bytes(data: bytes, name: str) -> Any:
+    description, arrays = container.read_from(io.BytesIO(data), name, len(data))
+    return Decoder(name, arrays, torch.device("cpu")).tree(description, None)

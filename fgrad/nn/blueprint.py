@@ -8,23 +8,24 @@ import functools
 import types
 import weakref
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from fgrad import _torch
-from fgrad.nn.generators import is_generator
-from fgrad.nn.survey import (
-    MEMOIZED,
+from fgrad._objects.parts import CACHE, slot_values
+from fgrad._objects.rng_states import is_generator
+from fgrad._torch import modules
+from fgrad.nn.ownership import (
     MUTABLE,
     REFERENCES,
-    Survey,
+    Ownership,
     blank,
     has_attributes_too,
     is_opaque,
     named_tensors,
-    slots,
 )
 
 _FAST_CONTAINERS = (dict, collections.OrderedDict, collections.defaultdict, list, set, collections.deque)
@@ -33,63 +34,63 @@ _FAST_CONTAINERS = (dict, collections.OrderedDict, collections.defaultdict, list
 _Step = Callable[[list[Any]], None]
 
 
+@dataclass(eq=False, repr=False)
 class Blueprint:
     """`build` takes the tensors that `Blueprint.of` found, or stand-ins for them, in the same order."""
 
-    def __init__(self) -> None:
-        self._shells: list[Callable[[], Any]] = []  # empty containers and objects
-        self._steps: list[_Step] = []  # immutable objects, each after its parts; then the filling of cells
-        self._entries: list[tuple[int, Any, int]] = []  # (container, key, value): the bulk, so kept apart
-        self._attributes: list[tuple[int, int]] = []  # (object, its __dict__)
-        self._last_steps: list[_Step] = []  # other objects, which copy from their filled __dict__
-        self._hashing_steps: list[_Step] = []  # containers whose keys must be complete
-        self._root = 0
-        self._generators: list[int] = []
+    shells: list[Callable[[], Any]] = field(default_factory=list)  # empty containers and objects
+    steps: list[_Step] = field(default_factory=list)  # immutable objects, each after its parts; then cells
+    entries: list[tuple[int, Any, int]] = field(default_factory=list)  # (container, key, value): the bulk
+    attributes: list[tuple[int, int]] = field(default_factory=list)  # (object, its __dict__)
+    last_steps: list[_Step] = field(default_factory=list)  # other objects, which copy their filled __dict__
+    hashing_steps: list[_Step] = field(default_factory=list)  # containers whose keys must be complete
+    generators: list[int] = field(default_factory=list)
+    root: int = 0
 
     @classmethod
-    def of(cls, survey: Survey) -> tuple[Blueprint, list[Tensor]]:
+    def of(cls, ownership: Ownership) -> tuple[Blueprint, list[Tensor]]:
         """The blueprint, and every tensor that the model owns."""
-        planner = _Planner(cls(), survey)
-        planner.blueprint._root = planner.places[id(survey.model)]
+        planner = _Planner(cls(), ownership)
+        planner.blueprint.root = planner.places[id(ownership.model)]
         return planner.blueprint, planner.tensors
 
     def build(self, tensors: Sequence[Tensor]) -> tuple[Any, list[Any]]:
         """The model, and the generators in it."""
-        built: list[Any] = [*tensors, *[shell() for shell in self._shells]]
-        for step in self._steps:
+        built: list[Any] = [*tensors, *[shell() for shell in self.shells]]
+        for step in self.steps:
             step(built)
-        for container, key, value in self._entries:
+        for container, key, value in self.entries:
             built[container][key] = built[value]
-        for owner, attributes in self._attributes:
+        for owner, attributes in self.attributes:
             object.__setattr__(built[owner], "__dict__", built[attributes])
-        for step in (*self._last_steps, *self._hashing_steps):
+        for step in (*self.last_steps, *self.hashing_steps):
             step(built)
-        return built[self._root], [built[place] for place in self._generators]
+        return built[self.root], [built[place] for place in self.generators]
 
 
 class _Planner:
     """Writes a blueprint. Nothing in it may keep the original model alive."""
 
-    def __init__(self, blueprint: Blueprint, survey: Survey) -> None:
-        self.blueprint, self._survey = blueprint, survey
-        items = [item for identity, item in survey.objects.items() if identity in survey.copied]
+    def __init__(self, blueprint: Blueprint, ownership: Ownership) -> None:
+        self.blueprint, self._ownership = blueprint, ownership
+        items = [item for item in ownership.objects if id(item) in ownership.copied]
         self.tensors = [item for item in items if issubclass(type(item), Tensor)]
         immutable = (tuple, frozenset, torch.jit.ScriptModule, *REFERENCES)
         shells = [item for item in items if not isinstance(item, (Tensor, *immutable))]
         self.places = {id(item): place for place, item in enumerate([*self.tensors, *shells])}
         for item in items:
             self._place(item)
-        blueprint._generators = [self.places[id(item)] for item in shells if is_generator(item)]
-        blueprint._shells = [self._shell(item) for item in shells]
+        blueprint.generators = [self.places[id(item)] for item in shells if is_generator(item)]
+        blueprint.shells = [self._shell(item) for item in shells]
 
     def _place(self, item: Any) -> None:
         """Give an immutable object its place, after those of its parts."""
-        if id(item) in self._survey.copied and id(item) not in self.places:
-            children = self._survey.children[id(item)]
+        if id(item) in self._ownership.copied and id(item) not in self.places:
+            children = self._ownership.children[id(item)]
             for child in children:
                 self._place(child)
             make, parts = _constructor(item), self._reader(children)
-            self.blueprint._steps.append(lambda built: built.append(make(parts(built))))
+            self.blueprint.steps.append(lambda built: built.append(make(parts(built))))
             self.places[id(item)] = len(self.places)
 
     def _reader(self, items: Iterable[Any]) -> Callable[[list[Any]], list[Any]]:
@@ -100,7 +101,7 @@ class _Planner:
         return lambda built: [item if place is None else built[place] for place, item in sources]
 
     def _shell(self, item: Any) -> Callable[[], Any]:
-        place, children = self.places[id(item)], self._survey.children[id(item)]
+        place, children = self.places[id(item)], self._ownership.children[id(item)]
         if isinstance(item, torch.Generator):  # a deep copy goes through tensors, which a transform claims
             return item.clone_state().clone_state
         if is_opaque(item):
@@ -108,13 +109,13 @@ class _Planner:
         if isinstance(item, MUTABLE):
             return self._container(item, place, children)
         if isinstance(item, types.CellType):
-            self._fill(self.blueprint._steps, place, children, _fill_cell)
+            self._fill(self.blueprint.steps, place, children, _fill_cell)
             return types.CellType
         if isinstance(item, nn.Module):
-            self.blueprint._attributes.append((place, self.places[id(children[0])]))
-            return functools.partial(object.__new__, _torch.independent_class(item))
-        fill = functools.partial(_fill_object, list(slots(item)))
-        self._fill(self.blueprint._last_steps, place, children, fill)
+            self.blueprint.attributes.append((place, self.places[id(children[0])]))
+            return functools.partial(object.__new__, modules.independent_class(item))
+        fill = functools.partial(_fill_object, list(slot_values(item)))
+        self._fill(self.blueprint.last_steps, place, children, fill)
         return functools.partial(blank, type(item))
 
     def _container(self, item: Any, place: int, children: list[Any]) -> Callable[[], Any]:
@@ -124,13 +125,13 @@ class _Planner:
         fill = functools.partial(_fill_container, base)
         if has_attributes_too(item):
             *entries, attributes = children
-            self._fill(self.blueprint._hashing_steps, place, entries, fill)
+            self._fill(self.blueprint.hashing_steps, place, entries, fill)
             if id(attributes) not in self.places:  # the container is not the model's own
                 self._fill(
-                    self.blueprint._last_steps, place, [attributes], functools.partial(_fill_object, [])
+                    self.blueprint.last_steps, place, [attributes], functools.partial(_fill_object, [])
                 )
             else:
-                self.blueprint._attributes.append((place, self.places[id(attributes)]))
+                self.blueprint.attributes.append((place, self.places[id(attributes)]))
             return functools.partial(base.__new__, type(item))
         template = item.copy() if type(item) in _FAST_CONTAINERS else copy.copy(item)
         has_fixed_keys = isinstance(item, (list, collections.deque)) or (
@@ -140,10 +141,10 @@ class _Planner:
             for key, value in item.items() if isinstance(item, dict) else enumerate(item):
                 if id(value) in self.places:
                     template[key] = None
-                    self.blueprint._entries.append((place, key, self.places[id(value)]))
+                    self.blueprint.entries.append((place, key, self.places[id(value)]))
         elif any(id(child) in self.places for child in children):
             base.clear(template)
-            self._fill(self.blueprint._hashing_steps, place, children, fill)
+            self._fill(self.blueprint.hashing_steps, place, children, fill)
         return template.copy if type(item) in _FAST_CONTAINERS else functools.partial(copy.copy, template)
 
     def _fill(
@@ -183,7 +184,7 @@ def _constructor(item: Any) -> Callable[[list[Any]], Any]:
         return functools.partial(_script_module, hollow, names)
     if isinstance(item, types.FunctionType):
         return functools.partial(_function, item.__code__, item.__globals__, item.__name__)
-    if isinstance(item, MEMOIZED):
+    if isinstance(item, CACHE):
         memoize = functools.lru_cache(**item.cache_parameters())
         return lambda parts: memoize(parts[0])
     if isinstance(item, types.BuiltinMethodType):

@@ -11,20 +11,21 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fgrad import _torch, tree
+from fgrad import tree
+from fgrad._objects.generators import Closed
+from fgrad._torch import modules
 from fgrad.errors import warn
 from fgrad.io.errors import PathLike
 from fgrad.io.foreign import read_checkpoint
+from fgrad.nn.converted import Converted
 from fgrad.nn.inventory import Inventory, State
-from fgrad.nn.running import Converted
-from fgrad.transforms.generators import Closed
 from fgrad.tree.core import describe
 from fgrad.tree.display import quoted, suggest
 
 Source = Mapping[str, Any] | PathLike
 
 _WRAPPER_KEYS = ("state_dict", "model", "model_state_dict", "module")
-_WRAPPER_SEGMENTS = {*_torch.WRAPPER_SEGMENTS.values(), _torch.CHECKPOINT_SEGMENT}
+_WRAPPER_SEGMENTS = {*modules.WRAPPER_SEGMENTS.values(), modules.CHECKPOINT_SEGMENT}
 
 
 class Loader(Closed):
@@ -35,7 +36,7 @@ class Loader(Closed):
         inventory = converted.inventory
         tensors = {**dict(model.named_buffers()), **dict(model.named_parameters())}
         self._devices = {name: tensor.device for name, tensor in tensors.items()}
-        persistent = {inventory.name_of(buffer) for buffer in _torch.persistent_buffers(model)}
+        persistent = {inventory.name_of(buffer) for buffer in modules.persistent_buffers(model)}
         self._adapters = {name for module in model.modules() for name in _adapters_of(module)}
         self._defaults: State = {}
         for name, entry in inventory.entries.items():
@@ -140,7 +141,7 @@ def _holds_tensors(value: Any) -> bool:
 
 
 def _is_extra_state(key: str) -> bool:
-    return key.rpartition(".")[2] == _torch.EXTRA_STATE
+    return key.rpartition(".")[2] == modules.EXTRA_STATE
 
 
 def _bare(name: str) -> str:

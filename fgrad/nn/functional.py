@@ -12,12 +12,11 @@ import torch
 from torch import Tensor, nn
 
 from fgrad import random
-from fgrad.calls.operands import ModelCall
-from fgrad.calls.watcher import running
+from fgrad._core.watcher import ModelCall, running
 from fgrad.errors import warn
 from fgrad.nn.checkpoints import Loader, Source
+from fgrad.nn.converted import Converted, Method, Options
 from fgrad.nn.inventory import Inventory, State
-from fgrad.nn.running import Converted, Method, Options
 from fgrad.tree.core import describe
 from fgrad.tree.display import Shown, Table, counted, quoted
 from fgrad.tree.filters import FilterLike, Selection

@@ -2,60 +2,18 @@
 
 from __future__ import annotations
 
-import ctypes
 import functools
 import hashlib
-import pickle
 import random
-import sys
 import types
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from fgrad import _torch
-from fgrad.transforms.closures import is_library
-
-# In a plan: forward draws from the model's generators. Each call has new copies, so it must seed them.
-SEEDED = "seed the model's generators"
-
-
-def is_generator(item: object) -> bool:
-    if isinstance(item, (torch.Generator, random.Random)):
-        return True
-    # `np.random` is slow to load, and its generators cannot exist before it has.
-    return "numpy.random" in sys.modules and isinstance(item, (np.random.Generator, np.random.RandomState))
-
-
-def _bytes_of(state: Tensor) -> bytes:
-    """By its address, since a transform would claim any operation."""
-    with _torch.functions_unwatched():
-        return ctypes.string_at(state.data_ptr(), state.nbytes)
-
-
-def state_of(generator: Any) -> bytes:
-    if isinstance(generator, torch.Generator):
-        return _bytes_of(generator.get_state())
-    if isinstance(generator, random.Random):
-        return pickle.dumps(generator.getstate())
-    is_legacy = isinstance(generator, np.random.RandomState)
-    return pickle.dumps(generator.get_state() if is_legacy else generator.bit_generator.state)
-
-
-def _seed(generator: Any, words: list[int]) -> None:
-    """Generators that were alike stay alike."""
-    seed = int.from_bytes(hashlib.sha256(repr(words).encode() + state_of(generator)).digest()[:8])
-    if isinstance(generator, torch.Generator):
-        generator.manual_seed(seed)
-    elif isinstance(generator, random.Random):
-        generator.seed(seed)
-    elif isinstance(generator, np.random.RandomState):
-        generator.seed(list(divmod(seed, 2**32)))
-    else:
-        generator.bit_generator.state = type(generator.bit_generator)(seed).state
+from fgrad._objects.parts import is_library
+from fgrad._objects.rng_states import bytes_of, is_generator, seed, state_of
 
 
 class OwnGenerators:
@@ -69,8 +27,9 @@ class OwnGenerators:
         self._generators, self._is_seeded = generators, is_seeded
         if is_seeded:
             words = [] if self._key is None else self._key.tolist()
-            for generator in generators:
-                _seed(generator, words)
+            for generator in generators:  # those that were alike stay alike
+                digest = hashlib.sha256(repr(words).encode() + state_of(generator)).digest()
+                seed(generator, int.from_bytes(digest[:8]))
         self._starts = list(map(state_of, generators))
 
     def need_seeds(self) -> bool:
@@ -116,12 +75,12 @@ class GlobalSeeds:
 
     def __exit__(self, *error: object) -> None:
         for generator, before in self._states:
-            now = _bytes_of(generator.get_state())
-            if now == _seeded_state(generator.device, generator.initial_seed()) and now != _bytes_of(before):
+            now = bytes_of(generator.get_state())
+            if now == _seeded_state(generator.device, generator.initial_seed()) and now != bytes_of(before):
                 generator.set_state(before)
                 self.were_set = True
 
 
 @functools.lru_cache(maxsize=16)
-def _seeded_state(device: torch.device, seed: int) -> bytes:
-    return state_of(torch.Generator(device).manual_seed(seed))
+def _seeded_state(device: torch.device, number: int) -> bytes:
+    return state_of(torch.Generator(device).manual_seed(number))

@@ -12,7 +12,8 @@ import torch
 from torch import Tensor, nn
 
 from fgrad import _torch
-from fgrad.nn.looks import Look, attributes_of
+from fgrad._torch import modules
+from fgrad.nn.parameters import ParameterInfo, attributes_of
 from fgrad.tree.core import describe
 from fgrad.tree.display import quoted, suggest
 from fgrad.tree.filters import FilterLike, SelectionError, resolve
@@ -29,7 +30,7 @@ class Entry:
     dtype: torch.dtype
     is_parameter: bool
     requires_grad: bool
-    look: Look | None  # of a parameter
+    info: ParameterInfo | None  # of a parameter
     hooks: Sequence[Callable[..., Any]]
     attributes: Mapping[str, Any]  # those that the user set on the tensor
     is_written_unseen: bool  # kernels write to buffers, and TorchScript to anything, where no mode sees it
@@ -46,7 +47,7 @@ class Inventory:
         self._names: dict[int, str] = {}
         self.aliases: dict[str, str] = {}
         self._modules = [
-            (path, _torch.independent_class(module))
+            (path, modules.independent_class(module))
             for path, module in model.named_modules(remove_duplicate=False)
         ]
         scripts = [module for module in model.modules() if isinstance(module, torch.jit.ScriptModule)]
@@ -64,7 +65,7 @@ class Inventory:
             f"{path}.{name}".lstrip(".")
             for path, module in model.named_modules()
             if not isinstance(module, torch.jit.ScriptModule)
-            for name in _torch.vacant_buffers(module)
+            for name in modules.vacant_buffers(module)
         ]
 
     def __getstate__(self) -> dict[str, Any]:
@@ -85,7 +86,7 @@ class Inventory:
             tensor.dtype,
             is_parameter,
             tensor.requires_grad,
-            look=Look.of(tensor) if is_parameter else None,
+            info=ParameterInfo.of(tensor) if is_parameter else None,
             hooks=_torch.tensor_hooks(tensor),
             attributes=attributes_of(tensor),
             is_written_unseen=not is_parameter or id(tensor) in self._scripted,
@@ -97,7 +98,7 @@ class Inventory:
         wrapped = {
             f"{path}.{segment}".lstrip(".")
             for path, cls in self._modules
-            if (segment := _torch.WRAPPER_SEGMENTS.get(cls.__name__))
+            if (segment := modules.WRAPPER_SEGMENTS.get(cls.__name__))
         }
         if not wrapped:
             return

@@ -10,21 +10,23 @@ from typing import Any
 
 from torch import Tensor
 
-from fgrad.nn.survey import Survey
+from fgrad._objects.parts import code_in, is_library, reachable
+from fgrad.nn.ownership import Ownership
 from fgrad.nn.watcher import Originals
-from fgrad.transforms.closures import Closures, is_library
 
 
 def check_self_contained(roots: list[Any], originals: Originals) -> None:
     """The original's tensors are swapped by identity, which a pickle does not keep."""
     shared = [
         value
-        for item in Closures(roots).objects
+        for item in reachable(roots)
         for value in _shared_values(item)
         if not isinstance(value, (type, types.FunctionType, types.ModuleType))
     ]
-    for item in Survey([roots, shared]).objects.values():
-        if issubclass(type(item), Tensor) and (originals.inventory.name_of(item) or item in originals.strays):
+    for item in Ownership([roots, shared]).objects:
+        if issubclass(type(item), Tensor) and (
+            originals.inventory.name_of(item) or item in originals.derived
+        ):
             raise pickle.PicklingError(
                 "This apply cannot be pickled: its code reaches the original model through a global, a class "
                 "attribute or the closure of method=, and a copy would not see the state there. Reach the "
@@ -41,7 +43,5 @@ def _shared_values(item: Any) -> Iterator[Any]:
 
 def _globals_read(code: types.CodeType) -> Iterator[str]:
     """Not all of `co_names`, where `self.model` looks like the global `model`."""
-    yield from (step.argval for step in dis.get_instructions(code) if step.opname == "LOAD_GLOBAL")
-    for constant in code.co_consts:
-        if isinstance(constant, types.CodeType):
-            yield from _globals_read(constant)
+    steps = (step for inner in code_in(code) for step in dis.get_instructions(inner))
+    return (step.argval for step in steps if step.opname == "LOAD_GLOBAL")

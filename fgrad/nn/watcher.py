@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections import OrderedDict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,29 +14,27 @@ from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
 from fgrad import _torch
-from fgrad.calls.draws import Keys
-from fgrad.calls.operands import (
+from fgrad._core.plan import Plan
+from fgrad._core.watcher import ModelCall, Watcher
+from fgrad._kernels.draws import Keys
+from fgrad._kernels.stand_ins import READS_ADDRESS
+from fgrad._torch.calls import (
     SETS_REQUIRES_GRAD,
     Args,
     Func,
     Kwargs,
-    ModelCall,
     getter,
     map_tensors,
     operands,
     requires_grad,
     tensors_in,
 )
-from fgrad.calls.stand_ins import READS_ADDRESS
-from fgrad.calls.watcher import Plan, Watcher
+from fgrad._torch.frames import is_asked_by_machinery, is_inside_function
 from fgrad.errors import users_line, warn
+from fgrad.nn.constants import Constant
+from fgrad.nn.derived import DerivedTensors
 from fgrad.nn.inventory import Inventory, State
-from fgrad.nn.looks import Look, is_asked_by_machinery, is_inside_function, parameter_checks
-from fgrad.nn.loose import Constant
-from fgrad.nn.strays import Strays
-
-# In a plan: forward differentiates, so what requires grad in the model must really do so.
-TRACKED = "track the parameters"
+from fgrad.nn.parameters import ParameterInfo, parameter_checks
 
 # The model's tensors answer as leaves that have no gradient yet, whatever stands in for them.
 _AS_LEAF = {getter("grad"): None, getter("grad_fn"): None, getter("is_leaf"): True}
@@ -48,7 +46,7 @@ _AWAITS_GRADIENT = frozenset(
 _TOUCHES_AUTOGRAD = (
     SETS_REQUIRES_GRAD | _BACKWARD | _AWAITS_GRADIENT | {*_AS_LEAF, _REQUIRES_GRAD, torch.autograd.grad}
 )
-_NEEDS_A_LOOK = _TOUCHES_AUTOGRAD | set(READS_ADDRESS)
+_NEEDS_ATTENTION = _TOUCHES_AUTOGRAD | set(READS_ADDRESS)
 
 
 @dataclass(frozen=True)
@@ -56,9 +54,9 @@ class Originals:
     """What is known of the original model's tensors."""
 
     inventory: Inventory
-    strays: Strays
+    derived: DerivedTensors
     identities: frozenset[int]  # of both
-    looks: Sequence[Look | None]  # of each entry, then of each constant
+    infos: Sequence[ParameterInfo | None]  # of each entry, then of each constant
 
 
 class ModelWatcher(Watcher):
@@ -72,7 +70,7 @@ class ModelWatcher(Watcher):
         originals: Originals,
         own: State,
         constants: Mapping[Constant, Tensor],
-        arguments: list[Tensor],
+        arguments: Iterable[Tensor],
     ) -> None:
         super().__init__(protected, plan, keys)
         self._originals, self._inventory = originals, originals.inventory
@@ -85,15 +83,16 @@ class ModelWatcher(Watcher):
         self._flags: dict[int, bool] = {}  # `requires_grad` of parameters, where forward has set it
 
     @functools.cached_property
-    def looks(self) -> dict[int, Look]:
+    def infos(self) -> dict[int, ParameterInfo]:
         """Of the tensors that stand in for parameters, by id."""
         tensors = (*self._own.values(), *self._constants.values())
-        return {id(t): look for t, look in zip(tensors, self._originals.looks, strict=True) if look}
+        return {id(t): info for t, info in zip(tensors, self._originals.infos, strict=True) if info}
 
-    @contextlib.contextmanager
-    def watching(self) -> Iterator[None]:
-        with parameter_checks, super().watching():
-            yield
+    def contexts(self) -> list[contextlib.AbstractContextManager[Any]]:
+        return [parameter_checks, *super().contexts()]
+
+    def is_parameter(self, tensor: Tensor, cls: type) -> bool:
+        return id(tensor) in self.infos and issubclass(self.infos[id(tensor)].cls, cls)
 
     def call_model(self, call: ModelCall) -> Any:
         """One that this model makes is part of it."""
@@ -105,7 +104,7 @@ class ModelWatcher(Watcher):
     def __torch_function__(
         self, func: Func, types: Any, args: Args = (), kwargs: Kwargs | None = None
     ) -> Any:
-        if func in _NEEDS_A_LOOK:
+        if func in _NEEDS_ATTENTION:
             if func not in _TOUCHES_AUTOGRAD:  # nobody sees what is then done with the memory
                 self.before_write(self._stand_in(args[0]))
             elif (result := self._touch_autograd(func, args, kwargs or {})) is not NotImplemented:
@@ -130,8 +129,8 @@ class ModelWatcher(Watcher):
         if id(tensor) in self._cut_off:
             self._cut_off = {}
             self._warn_cut_off()
-        elif tensor in self._originals.strays and id(tensor) not in self._in_use:
-            if view := self._originals.strays.view(tensor):
+        elif tensor in self._originals.derived and id(tensor) not in self._in_use:
+            if view := self._originals.derived.view(tensor):
                 return view.of(self._own)
             self._warn_cut_off()
             return tensor.detach()
@@ -158,9 +157,9 @@ class ModelWatcher(Watcher):
             return NotImplemented
         tensor = self._of_state(args[0])
         if func == _REQUIRES_GRAD:
-            return self._flag(tensor) if id(tensor) in self.looks else NotImplemented
+            return self._flag(tensor) if id(tensor) in self.infos else NotImplemented
         if func in _AS_LEAF:
-            is_given = id(tensor) in self.looks or id(tensor) in map(id, self.protected)
+            is_given = id(tensor) in self.infos or id(tensor) in map(id, self.protected)
             return _AS_LEAF[func] if is_given and not self._is_new_leaf(tensor) else NotImplemented
         if func in _AWAITS_GRADIENT:
             if not self._would_track() or requires_grad(self._stand_in(tensor)):
@@ -175,7 +174,7 @@ class ModelWatcher(Watcher):
         """`requires_grad` as the model has it, whatever is being differentiated."""
         if is_asked_by_machinery(_REQUIRES_GRAD):
             return NotImplemented
-        flag = self._flags.get(id(parameter), self.looks[id(parameter)].requires_grad)
+        flag = self._flags.get(id(parameter), self.infos[id(parameter)].requires_grad)
         if not flag and id(parameter) not in self._frozen and requires_grad(parameter):
             if is_inside_function():
                 return NotImplemented
@@ -187,27 +186,27 @@ class ModelWatcher(Watcher):
 
     def _set_flag(self, tensor: Tensor, flag: bool) -> bool:
         """Whether that is all there is to do."""
-        if look := self.looks.get(id(tensor)):
+        if info := self.infos.get(id(tensor)):
             self._flags[id(tensor)] = flag
         if id(tensor) not in self._in_use:
             return False
         if flag:
             was_off = self._frozen.pop(id(tensor), None) is not None
-            return requires_grad(tensor) or (was_off and (look is None or look.requires_grad))
+            return requires_grad(tensor) or (was_off and (info is None or info.requires_grad))
         self._frozen[id(tensor)] = tensor.detach()
         return True
 
     def _would_track(self) -> bool:
-        return any(look.requires_grad for look in self.looks.values())
+        return any(info.requires_grad for info in self.infos.values())
 
     def _prepare_gradients(self, tensors: list[Tensor]) -> None:
         """Forward differentiates some of these with respect to the others."""
-        if TRACKED in self.plan or not self._would_track():
+        if self.plan.tracks_parameters or not self._would_track():
             return
         is_nested = _torch.current_level() is not None  # a parameter may be tracked by another level only
         for tensor in map(self._stand_in, tensors):
-            if (is_nested and id(tensor) in self.looks) or not requires_grad(tensor):
-                self.restart(TRACKED)
+            if (is_nested and id(tensor) in self.infos) or not requires_grad(tensor):
+                self.restart(Plan(tracks_parameters=True))
 
     def _is_new_leaf(self, tensor: Tensor) -> bool:
         return id(_torch.raw(tensor)) in map(id, self.new_leaves)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from fgrad._torch import devices
-from fgrad.nn.looks import attributes_of
+from fgrad.nn.parameters import attributes_of
 
 
 def may_write_unseen(reached: Iterable[Any]) -> bool:
@@ -20,7 +20,7 @@ def may_write_unseen(reached: Iterable[Any]) -> bool:
     )
 
 
-class Marks:
+class Versions:
     """What some tensors were like before a call."""
 
     def __init__(self, tensors: Sequence[Tensor]) -> None:

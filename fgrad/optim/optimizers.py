@@ -9,10 +9,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from fgrad import tree
 from fgrad._torch import devices
 from fgrad.optim.leaves import Leaves, cast, wide_dtype
 from fgrad.optim.scalars import Scalar, check, fitted, precise, zero_count
 from fgrad.optim.schedules import Schedule
+from fgrad.optim.smoothing import Floor, floor_under
 from fgrad.optim.transformations import GradientTransformation, WeightDecay, foreign_state
 from fgrad.tree.core import Tree
 from fgrad.tree.filters import FilterLike
@@ -47,6 +49,8 @@ class _Rule:
     factors: Callable[[Scalar, Tensor], tuple[Scalar, ...]]
     # (gradient, moments, *factors) -> update. It puts the new moments into the dict.
     step: Callable[..., Tensor]
+    # Of the second moment. With it, the dict may also hold a floor to add under the root.
+    nu_decay: Scalar | None = None
 
 
 def sgd(
@@ -153,14 +157,14 @@ def rmsprop(
         if "mu" in moments:
             mean = moments["mu"] = torch.lerp(moments["mu"], g, share)
             spread = spread - mean * mean
-        g = g / (_root(spread) + eps)
+        g = g / (_root(spread, moments) + eps)
         if "trace" in moments:
             g = moments["trace"] = moments["trace"] * momentum + g
         return g * size
 
     in_use = {"nu": True, "mu": centered, "trace": momentum is not None}
     moments = [name for name, is_used in in_use.items() if is_used]
-    return _optimizer("rmsprop", learning_rate, _Rule(RmspropState, moments, factors, step))
+    return _optimizer("rmsprop", learning_rate, _Rule(RmspropState, moments, factors, step, decay))
 
 
 def _adam_rule(name: str, b1: Scalar, b2: Scalar, eps: Scalar, eps_root: Scalar) -> _Rule:
@@ -181,13 +185,25 @@ def _adam_rule(name: str, b1: Scalar, b2: Scalar, eps: Scalar, eps_root: Scalar)
     ) -> Tensor:
         mu = moments["mu"] = torch.lerp(moments["mu"], g, share1)
         nu = moments["nu"] = torch.lerp(moments["nu"], g * g, share2)
-        return mu / (_root(nu + inside if has_eps_root else nu) + outside) * size
+        return mu / (_root(nu + inside if has_eps_root else nu, moments) + outside) * size
 
-    return _Rule(AdamState, ["mu", "nu"], factors, step)
+    return _Rule(AdamState, ["mu", "nu"], factors, step, b2)
 
 
-def _root(square: Tensor) -> Tensor:
-    """The floor keeps sqrt's infinite slope at zero out of derivatives. Its root is far below any `eps`."""
+def floors(last: Tree, share: float) -> dict[str, Floor]:
+    """From a run's last state, for each second moment in it, by its path."""
+    found: dict[int, Floor] = {}
+    for state in tree.leaves(last, is_leaf=lambda node: isinstance(node, AdamState | RmspropState)):
+        if isinstance(state, AdamState | RmspropState):
+            found |= {id(nu): Floor(nu, state.count, share) for nu in tree.leaves(state.nu)}
+    pairs = zip(tree.paths(last), tree.leaves(last), strict=True)
+    return {path: found[id(leaf)] for path, leaf in pairs if id(leaf) in found}
+
+
+def _root(square: Tensor, moments: Moments) -> Tensor:
+    """The clamp keeps sqrt's infinite slope at zero out of derivatives. Its root is far below any `eps`."""
+    if "floor" in moments:
+        square = square + moments["floor"]
     return square.clamp_min(torch.finfo(square.dtype).tiny).sqrt()
 
 
@@ -216,7 +232,7 @@ def _optimizer(
         given = Leaves(name, "grads", grads).check_trainable()
         old = [given.match(f"state.{moment}", getattr(state, moment)) for moment in rule.moments]
         rate, count = rate_at(state.count), state.count + 1
-        updates, new = _steps(rule, rule.factors(rate, count), given, old)
+        updates, new = _steps(rule, rule.factors(rate, count), count, given, old)
         if decay is not None:
             updates = decay.added(updates, -rate * precise(decay.rate, count), given, params)
         moments = {
@@ -229,7 +245,7 @@ def _optimizer(
 
 
 def _steps(
-    rule: _Rule, factors: Sequence[Scalar], grads: Leaves, old: list[Leaves]
+    rule: _Rule, factors: Sequence[Scalar], count: Tensor, grads: Leaves, old: list[Leaves]
 ) -> tuple[list[Tensor], list[Moments]]:
     """The update and the new moments of each tensor."""
     fitted_factors: dict[tuple[torch.dtype, torch.device], list[Scalar]] = {}
@@ -238,6 +254,8 @@ def _steps(
         dtype = wide_dtype(previous[0] if previous else g)
         g = cast(g, dtype)
         moments = {name: cast(tensor, dtype) for name, tensor in zip(rule.moments, previous, strict=True)}
+        if rule.nu_decay is not None and (floor := floor_under(previous[rule.moments.index("nu")])):
+            moments["floor"] = cast(floor.at(count, rule.nu_decay), dtype)
         kind = dtype, g.device
         if kind not in fitted_factors:
             fitted_factors[kind] = [fitted(factor, g) for factor in factors]

@@ -9,14 +9,13 @@ import torch
 from torch import Tensor
 
 from fgrad import _torch
-from fgrad.calls.watcher import Copy, Outcome, Restart
+from fgrad._core.plan import Plan
+from fgrad._core.watcher import Outcome, Restart
+from fgrad._factors.terms import Dense, LowRank, Term
+from fgrad._torch.devices import without_autocast
 from fgrad.errors import is_out_of_memory
-from fgrad.per_example.tape import NO_RULES, Shared, Tape
-from fgrad.per_example.terms import Common, Dense, Term
-from fgrad.transforms.reverse import (
-    Reverse,
-    without_autocast,
-)
+from fgrad.per_example.tape import Shared, Tape
+from fgrad.transforms.reverse import Reverse
 
 RouteName = Literal["unused", "factored", "dense", "loop"]
 _FROM_BEST: tuple[RouteName, ...] = ("unused", "factored", "dense", "loop")
@@ -54,7 +53,7 @@ class Backward:
                 if (g := grads.pop()) is not None:
                     why = (
                         "the loss calls autograd.grad"
-                        if NO_RULES in tape.plan
+                        if tape.plan.no_rules
                         else f"used by {entry.used_by or 'code with no rule'}"
                     )
                     self._add(entry, Dense.of(g), Route("dense", why))
@@ -78,15 +77,15 @@ class Backward:
 
     def _keep(self, leaf: int, term: Term, route: Route) -> None:
         self.terms[leaf].append(term)
-        if route is not self.routes[leaf]:
-            self.routes[leaf] = Route.worst([self.routes[leaf], route])
+        if self.routes[leaf].name != "dense":  # the worst that a vectorised pass can take
+            self.routes[leaf] = route
 
     def _pull_back(self) -> Outcome | None:
         """From tensors computed once out of parameters, to those parameters."""
         for entry in [entry for entry in self._derived if entry.is_total]:
             weights = self._derived.pop(entry).reshape(-1, 1)
             for leaf, g in self._leaf_gradients([entry], None):
-                self._keep(leaf, Common(tuple(g.shape), weights, g[None]), _FACTORED)
+                self._keep(leaf, LowRank(tuple(g.shape), weights, g[None]), _FACTORED)
         if not self._derived:
             return None
         entries = list(self._derived)
@@ -96,7 +95,7 @@ class Backward:
         except RuntimeError as error:  # a backward that vmap cannot run
             if is_out_of_memory(error):
                 raise
-            return Restart({Copy(leaf) for entry in entries for leaf in entry.leaves})
+            return Restart(Plan(copies=frozenset(leaf for entry in entries for leaf in entry.leaves)))
         for leaf, g in found:
             self._keep(leaf, Dense.of(level.unwrap(g)), Route("dense", "reshaped or changed before use"))
         return None

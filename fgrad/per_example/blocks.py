@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
 from collections.abc import Iterable, Iterator
 
@@ -10,14 +11,17 @@ import torch
 from torch import Tensor
 
 from fgrad import _torch
-from fgrad.errors import warn
+from fgrad._batching.batch import join_trees
+from fgrad._core.indices import chunks
+from fgrad._core.results import warn_unused
+from fgrad._objects.snapshot import Snapshot
+from fgrad._torch.devices import autocast_settings, under_autocast
+from fgrad.errors import ChangedError, warn
 from fgrad.per_example.backward import Route
 from fgrad.per_example.coupling import refuse_constant_loss
-from fgrad.per_example.engine import Block, Problem
-from fgrad.transforms.axes import chunks, join_trees
+from fgrad.per_example.engine import Block, GradientPass
+from fgrad.per_example.examples import Examples
 from fgrad.transforms.grad import MarkedCall
-from fgrad.transforms.reverse import autocast_settings, warn_unused
-from fgrad.transforms.snapshot import ChangedError, Snapshot
 from fgrad.tree.core import Tree
 from fgrad.tree.display import quoted
 
@@ -62,26 +66,26 @@ class Notices:
 
 
 class Blocks:
-    def __init__(self, problem: Problem, chunk_size: int | None) -> None:
-        self.params, self.outlines, self.size = problem.params, problem.outlines, problem.examples.size
+    def __init__(self, gradient_pass: GradientPass, examples: Examples, chunk_size: int | None) -> None:
+        self.params, self.specs, self.size = gradient_pass.params, gradient_pass.specs, examples.size
         self.chunks = chunks(self.size, chunk_size) or [range(0)]
         self._notices = Notices()
         self._seen: list[Block] = []  # of the chunks computed so far, without their gradients
         self._kept: Block | None = None
         if len(self.chunks) == 1:
-            self._kept = self._note(0, problem.block(self.chunks[0]))
-            refuse_constant_loss(problem, self._kept)
+            self._kept = self._note(0, gradient_pass(examples))
+            refuse_constant_loss(gradient_pass, examples, self._kept)
             return
-        problem.params.marked = [tensor.clone() for tensor in problem.params.marked]
-        problem.examples = problem.examples.snapshot()
-        self._problem, self._autocast, self._records = problem, autocast_settings(), torch.is_grad_enabled()
+        self.params.marked = [tensor.clone() for tensor in self.params.marked]
+        self._pass, self._examples = gradient_pass, examples.snapshot()
+        self._autocast, self._records = autocast_settings(), torch.is_grad_enabled()
         # A tracer has no values to compare.
-        self._snapshot = None if _torch.sees_every_operation() else Snapshot(problem.loss)
+        self._snapshot = None if _torch.sees_every_operation() else Snapshot(gradient_pass.loss)
         # So that errors show at once, and what the loss itself changes is known.
-        refuse_constant_loss(problem, self._compute(0))
+        refuse_constant_loss(gradient_pass, examples, self._compute(0))
         if self._snapshot:
             self._snapshot.settle()
-            problem.loss = self._snapshot.function
+            self._pass = dataclasses.replace(gradient_pass, loss=self._snapshot.function)
 
     @functools.cached_property
     def paths(self) -> list[str]:
@@ -125,16 +129,10 @@ class Blocks:
                 self._snapshot.settle()
 
     def _compute(self, number: int) -> Block:
-        with contextlib.ExitStack() as settings:
-            # The first results are kept, so they get their graph whatever the mode is now.
-            settings.enter_context(
-                torch.set_grad_enabled(
-                    self._records and (torch.is_grad_enabled() or number == len(self._seen))
-                )
-            )
-            for device, dtype in self._autocast.items():
-                settings.enter_context(torch.autocast(device, dtype))
-            return self._note(number, self._problem.block(self.chunks[number]))
+        # The first results are kept, so they get their graph whatever the mode is now.
+        has_graph = self._records and (torch.is_grad_enabled() or number == len(self._seen))
+        with torch.set_grad_enabled(has_graph), under_autocast(self._autocast):
+            return self._note(number, self._pass(self._examples, self.chunks[number]))
 
     def _note(self, number: int, block: Block) -> Block:
         if number < len(self._seen):

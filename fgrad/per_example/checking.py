@@ -11,13 +11,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fgrad.calls.float64 import as_float64, in_float64
+from fgrad._batching.batch import Axes
+from fgrad._core.arguments import check_callable
+from fgrad._core.trees import map_tensor_leaves
 from fgrad.errors import FgradWarning, tolerating
-from fgrad.per_example.engine import Block, Problem
+from fgrad.per_example.engine import Block, GradientPass
 from fgrad.per_example.examples import Examples
-from fgrad.transforms.axes import Axes
-from fgrad.transforms.grad import MarkedCall, check_callable
-from fgrad.transforms.reverse import map_tensor_leaves
+from fgrad.per_example.float64 import as_float64, in_float64
+from fgrad.transforms.grad import MarkedCall
 from fgrad.tree.core import Tree
 from fgrad.tree.display import Shown, Table, counted, quoted
 
@@ -142,28 +143,36 @@ def check(loss: Callable[..., Tensor], params: Tree, *batch: Any, in_axes: Axes 
     """
     check_callable(loss)
     params, batch = map_tensor_leaves(as_float64, (params, batch))
-    problem = Problem(in_float64(loss), False, MarkedCall((params,), {}), Examples(batch, in_axes))
+    gradient_pass, examples = (
+        GradientPass(in_float64(loss), MarkedCall((params,), {})),
+        Examples(batch, in_axes),
+    )
     with torch.no_grad(), warnings.catch_warnings():
         warnings.simplefilter("ignore", FgradWarning)
-        block = problem.block(range(problem.examples.size))
+        block = gradient_pass(examples)
         findings = [
-            _Finding(path, *route) for path, route in zip(problem.params.paths(), block.routes, strict=True)
+            _Finding(path, *route)
+            for path, route in zip(gradient_pass.params.paths(), block.routes, strict=True)
         ]
         non_finite = [
-            index for index in range(problem.examples.size) if not _compare(problem, block, index, findings)
+            index
+            for index in range(examples.size)
+            if not _compare(gradient_pass, examples, block, index, findings)
         ]
-        findings = [findings[n] for n in problem.params.stored_order()]
-        return Report(findings, non_finite, _are_coupled(problem), problem.examples.size)
+        findings = [findings[n] for n in gradient_pass.params.stored_order()]
+        return Report(findings, non_finite, _are_coupled(gradient_pass, examples), examples.size)
 
 
-def _compare(problem: Problem, block: Block, index: int, findings: Sequence[_Finding]) -> bool:
+def _compare(
+    gradient_pass: GradientPass, examples: Examples, block: Block, index: int, findings: Sequence[_Finding]
+) -> bool:
     """Add one example to the findings. True if all its numbers are finite."""
-    truth = problem.in_loop([index])
-    is_finite = bool(truth.loss.isfinite())
-    for finding, ours, theirs in zip(findings, block.leaves, truth.leaves, strict=True):
-        if not theirs.outline.count:
+    loss, truth = gradient_pass.ordinary(examples, [index])
+    is_finite = bool(loss.isfinite())
+    for finding, ours, theirs in zip(findings, block.leaves, truth, strict=True):
+        if not theirs.numel():
             continue
-        own, expected = ours[slice(index, index + 1)], theirs.dense()
+        own, expected = ours[slice(index, index + 1)], theirs[None]
         if not expected.isfinite().all():
             finding.is_finite = is_finite = False
             continue
@@ -171,23 +180,20 @@ def _compare(problem: Problem, block: Block, index: int, findings: Sequence[_Fin
         error = torch.maximum((own.dense() - expected).abs().max(), norm_error).nan_to_num(math.inf)
         finding.error = max(finding.error, float(error))
         finding.largest = max(finding.largest, float(expected.abs().max()))
-        finding.nonzero += float((expected != 0).double().mean()) / problem.examples.size
+        finding.nonzero += float((expected != 0).double().mean()) / examples.size
     return is_finite
 
 
-def _are_coupled(problem: Problem) -> bool | None:
+def _are_coupled(gradient_pass: GradientPass, examples: Examples) -> bool | None:
     """Whether the loss of two examples together is no weighted sum of theirs alone."""
 
     def evaluate(*indices: int) -> Tensor:
-        loss, _, grads = problem.ordinary(list(indices))
-        filled = [
-            torch.zeros_like(t) if g is None else g for t, g in zip(problem.params.marked, grads, strict=True)
-        ]
-        parts = [torch.view_as_real(g.resolve_conj()) if g.is_complex() else g for g in filled]
+        loss, grads = gradient_pass.ordinary(examples, list(indices))
+        parts = [torch.view_as_real(g.resolve_conj()) if g.is_complex() else g for g in grads]
         return torch.cat([part.reshape(-1).to(loss.device) for part in (loss, *parts)])
 
     verdict = None
-    for second in range(1, min(problem.examples.size, 4)):
+    for second in range(1, min(examples.size, 4)):
         first = second - 1
         with tolerating():  # the loss may take single examples only
             together = evaluate(first, second)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -10,26 +11,23 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fgrad import _torch
-from fgrad._torch import graph
-from fgrad.calls.watcher import SMOOTH, Copy, Outcome, Plan, Restart, running
+from fgrad._batching.batch import join_trees
+from fgrad._batching.driver import Groups, in_groups, vectorized
+from fgrad._core.indices import Indices, in_order
+from fgrad._core.plan import UNFUSED, Plan
+from fgrad._core.results import split_loss
+from fgrad._core.trees import map_tensor_leaves, tensor_leaves
+from fgrad._core.watcher import Outcome, Restart, running
+from fgrad._factors.leaf import LeafGrads, Stack, TensorSpec
+from fgrad._torch import graph, messages
+from fgrad._torch.devices import without_autocast
 from fgrad.per_example import rules  # noqa: F401  (registers them)
 from fgrad.per_example.backward import UNUSED, Backward, Route
-from fgrad.per_example.examples import Examples, settled
-from fgrad.per_example.leaf import LeafGrads, Outline, Stack
+from fgrad.per_example.examples import Examples
 from fgrad.per_example.squeezes import Squeezes
-from fgrad.per_example.tape import COPY_INPUTS, Alias, Tape
-from fgrad.transforms.axes import Indices, in_order, join_trees
+from fgrad.per_example.tape import Tape
 from fgrad.transforms.grad import MarkedCall
-from fgrad.transforms.groups import cover
-from fgrad.transforms.reverse import (
-    Reverse,
-    differentiate,
-    map_tensor_leaves,
-    split_loss,
-    tensor_leaves,
-    without_autocast,
-)
+from fgrad.transforms.reverse import Reverse, differentiate
 from fgrad.tree.core import Tree
 from fgrad.tree.display import quoted
 
@@ -47,128 +45,80 @@ class Block:
     batch_norms: list[str] = field(default_factory=list)
 
 
-class Problem:
-    """One call of a function made by `per_example_grad`.
+@dataclass(frozen=True, eq=False)
+class GradientPass:
+    """A loss at some parameters. Called on any examples, it gives the block of their gradients.
 
     With `keeps_factors`, terms stay as the rules made them, also where the gradients would be smaller.
     """
 
-    def __init__(
-        self,
-        loss: Callable[..., Any],
-        has_aux: bool,
-        params: MarkedCall,
-        examples: Examples,
-        keeps_factors: bool = False,
-    ) -> None:
-        self._keeps_factors, self._squeezes = keeps_factors, Squeezes()
-        self.loss, self.has_aux, self.params, self.examples = loss, has_aux, params, examples
-        self.outlines = [Outline(tuple(t.shape), t.dtype, t.device) for t in params.marked]
+    loss: Callable[..., Any]
+    params: MarkedCall
+    has_aux: bool = False
+    keeps_factors: bool = False
 
-    def evaluate(self, leaves: Sequence[Tensor], batch: Sequence[Any]) -> tuple[Tensor, Tree]:
-        return split_loss(self.loss(self.params.like_marked(leaves), *batch), self.has_aux)
+    @functools.cached_property
+    def specs(self) -> list[TensorSpec]:
+        return [TensorSpec(tuple(t.shape), t.dtype, t.device) for t in self.params.marked]
 
-    def block(self, examples: range) -> Block:
-        if not examples:
-            return self._empty()
+    def __call__(self, examples: Examples, rows: range | None = None) -> Block:
+        rows = range(examples.size) if rows is None else rows
+        if not rows:
+            return self._empty(examples)
         # The loop keeps a full gradient for each example, which large tensors cannot afford.
-        loop_is_cheap = sum(outline.count for outline in self.outlines) < 2**15 * len(self.outlines)
-        loop_is_cheap &= not self._keeps_factors
+        is_small = sum(spec.count for spec in self.specs) < 2**15 * len(self.specs)
+
+        def run() -> Groups[Block]:
+            at_once = functools.partial(self._vectorized, examples)
+            in_loop = functools.partial(self._in_loop, examples)
+            is_cheap = is_small and not self.keeps_factors
+            return in_groups(self.loss, examples, rows, at_once, in_loop, loop_is_cheap=is_cheap)
+
         with _batch_norm_notes() as notes:
-            done = self._squeezes.run(
-                self.loss,
-                lambda: cover(
-                    self.loss,
-                    self.examples,
-                    examples,
-                    self._together,
-                    self.in_loop,
-                    loop_is_cheap=loop_is_cheap,
-                ),
-                lambda: self.ordinary([examples[0]] * 2),
-            )
-        blocks, groups = done.results, done.groups
-        block = blocks[0]
-        if len(blocks) > 1:
-            with without_autocast():
-                leaves = [
-                    LeafGrads.join(column, groups, self._keeps_factors)
-                    for column in zip(*(b.leaves for b in blocks), strict=True)
-                ]
-            block = Block(
-                in_order([b.loss for b in blocks], groups),
-                join_trees([b.aux for b in blocks], groups, "aux"),
-                leaves,
-                [Route.worst(column) for column in zip(*(b.routes for b in blocks), strict=True)],
-                len(blocks),
-            )
+            done = Squeezes().run(run, lambda: self.gradient(examples, [rows[0]] * 2))
+        block = done.results[0] if len(done.results) == 1 else self._joined(done.results, done.groups)
         block.routes = [
             Route("loop", done.loop_reason or "") if r.name == "loop" else r for r in block.routes
         ]
         block.loop_reason, block.batch_norms = done.loop_reason, list(notes)
         return block
 
-    def ordinary(self, indices: Indices) -> tuple[Tensor, Tree, list[Tensor | None]]:
-        """The loss, aux and gradients of an ordinary batch, by plain autograd."""
-        with self._squeezes.applied():
-            return self.gradient(indices)
+    def ordinary(self, examples: Examples, indices: Indices) -> tuple[Tensor, list[Tensor]]:
+        """The loss and the gradients of an ordinary batch, by plain autograd."""
+        loss, _, grads = Squeezes().run(
+            lambda: self.gradient(examples, indices),
+            lambda: self.gradient(examples, [indices[0]] * 2),
+        )
+        pairs = zip(self.params.marked, grads, strict=True)
+        return loss, [torch.zeros_like(tensor) if g is None else g for tensor, g in pairs]
 
-    def gradient(self, indices: Indices) -> tuple[Tensor, Tree, list[Tensor | None]]:
-        """The same, with `squeeze` left to the caller."""
-        count = len(self.outlines)
+    def gradient(self, examples: Examples, indices: Indices) -> tuple[Tensor, Tree, list[Tensor | None]]:
+        """The same with aux, with None where the loss does not reach, and `squeeze` left to the caller."""
+        count = len(self.specs)
         return differentiate(
-            lambda tensors: self.evaluate(tensors[:count], self.examples.batch(tensors[count:], indices)),
+            lambda tensors: self._evaluate(tensors[:count], examples.batch(tensors[count:], indices)),
             self.params.marked,
-            self.examples.subset(indices),
+            examples.subset(indices),
             refuse_draws=True,
         )
 
-    def _empty(self) -> Block:
-        aux = None
-        if self.has_aux:
-            made_up = Problem(self.loss, True, self.params, self.examples.made_up())
-            aux = map_tensor_leaves(lambda tensor: tensor[:0], made_up.block(range(1)).aux)
-        leaves = [LeafGrads.of(outline, 0, []) for outline in self.outlines]
-        loss = self.params.marked[0].real.new_zeros(0) if leaves else torch.zeros(0)
-        return Block(loss, aux, leaves, [Route("factored")] * len(leaves))
+    def _evaluate(
+        self, leaves: Sequence[Tensor], batch: Sequence[Any], _: object = None
+    ) -> tuple[Tensor, Tree]:
+        return split_loss(self.loss(self.params.like_marked(leaves), *batch), self.has_aux)
 
-    def in_loop(self, indices: Indices) -> Block:
-        """The definition."""
-        size, losses, auxes = len(indices), [], []
-        stacks = [Stack(outline, size) for outline in self.outlines]
-        for row, index in enumerate(indices):
-            loss, aux, grads = self.ordinary([index])
-            losses.append(loss)
-            auxes.append(None if aux is None else map_tensor_leaves(lambda tensor: tensor[None], aux))
-            for stack, g in zip(stacks, grads, strict=True):
-                stack.put(row, g)
-        leaves = [stack.grads() for stack in stacks]
-        routes = [Route("loop") if stack.is_reached else UNUSED for stack in stacks]
-        return Block(torch.stack(losses), join_trees(auxes, [range(size)], "aux"), leaves, routes)
-
-    def _together(self, group: Indices, plan: Plan) -> Block | Outcome:
+    def _vectorized(self, examples: Examples, group: Indices, plan: Plan) -> Block | Outcome:
         with Reverse() as scope:
             tracked = [scope.track(tensor) for tensor in self.params.marked]
             if scope.keeps_graph:
-                plan.add(SMOOTH)
-            tensors, axes = self.examples.stacks(group)
-            with _torch.VmapLevel(len(group)) as level:
-                tape = Tape(level, [*tracked, *tensors], plan)
-                with level.suspended():
-                    leaves = [_enter_leaf(tape, index, tensor) for index, tensor in enumerate(tracked)]
-                given = [
-                    _enter_batch(tape, index, tensor, axis)
-                    for index, (tensor, axis) in enumerate(zip(tensors, axes, strict=True), len(tracked))
-                ]
-                result = tape.run(
-                    lambda: settled(self.evaluate(leaves, self.examples.mapped(given, group, tape)))
-                )
+                plan |= UNFUSED
+            result, tape = vectorized(self._evaluate, examples, group, plan, tracked, Tape)
             if isinstance(result, Outcome):
                 return result
-            loss, aux = level.unwrap(result[0]), map_tensor_leaves(level.unwrap, result[1])
+            loss, aux = result
             graph.protect_from_overflow(loss, len(tape.records))
             if tape.inputs_were_overwritten():
-                return Restart({COPY_INPUTS})
+                return Restart(Plan(copies_inputs=True))
             if restart := scope.inspect([loss, *tensor_leaves(aux)], tape):
                 return restart
 
@@ -180,25 +130,42 @@ class Problem:
             loss, aux = scope.release(loss), map_tensor_leaves(lambda t: scope.release(t.clone()), aux)
         with without_autocast():
             grads = [
-                LeafGrads.of(outline, len(group), found, self._keeps_factors)
-                for outline, found in zip(self.outlines, terms, strict=True)
+                LeafGrads.of(spec, len(group), found, self.keeps_factors)
+                for spec, found in zip(self.specs, terms, strict=True)
             ]
         return Block(loss.contiguous(), aux, grads, backward.routes)
 
+    def _in_loop(self, examples: Examples, indices: Indices) -> Block:
+        """The definition."""
+        size, losses, auxes = len(indices), [], []
+        stacks = [Stack(spec, size) for spec in self.specs]
+        for row, index in enumerate(indices):
+            loss, aux, grads = self.gradient(examples, [index])
+            losses.append(loss)
+            auxes.append(None if aux is None else map_tensor_leaves(lambda tensor: tensor[None], aux))
+            for stack, g in zip(stacks, grads, strict=True):
+                stack.put(row, g)
+        leaves = [stack.grads() for stack in stacks]
+        routes = [Route("loop") if stack.is_reached else UNUSED for stack in stacks]
+        return Block(torch.stack(losses), join_trees(auxes, [range(size)], "aux"), leaves, routes)
 
-def _enter_leaf(tape: Tape, index: int, tensor: Tensor) -> Tensor:
-    wrapped = tape.share(tensor, frozenset([index]), Alias(index))
-    if Copy(index) not in tape.plan:
-        return wrapped
-    tape.shared[-1].used_by = "an in-place write or a hook"
-    return tape.level.wrap(tape.shared[-1].expanded.clone())
+    def _joined(self, blocks: Sequence[Block], groups: Sequence[Indices]) -> Block:
+        with without_autocast():
+            columns = zip(*(block.leaves for block in blocks), strict=True)
+            leaves = [LeafGrads.join(column, groups, self.keeps_factors) for column in columns]
+        return Block(
+            in_order([block.loss for block in blocks], groups),
+            join_trees([block.aux for block in blocks], groups, "aux"),
+            leaves,
+            [Route.worst(column) for column in zip(*(block.routes for block in blocks), strict=True)],
+            len(blocks),
+        )
 
-
-def _enter_batch(tape: Tape, index: int, tensor: Tensor, axis: int | None) -> Tensor:
-    if axis is None:
-        return tape.spread(tensor) if Copy(index) in tape.plan else tensor
-    with tape.level.suspended():
-        return tape.snapshot(tensor.unsqueeze(axis + 1))
+    def _empty(self, examples: Examples) -> Block:
+        aux = map_tensor_leaves(lambda t: t[:0], self(examples.made_up()).aux) if self.has_aux else None
+        leaves = [LeafGrads.of(spec, 0, []) for spec in self.specs]
+        loss = self.params.marked[0].real.new_zeros(0) if leaves else torch.zeros(0)
+        return Block(loss, aux, leaves, [Route("factored")] * len(leaves))
 
 
 @contextlib.contextmanager
@@ -208,7 +175,7 @@ def _batch_norm_notes() -> Iterator[dict[str, None]]:
     try:
         yield notes
     except ValueError as error:
-        if "more than 1 value per channel" not in str(error):
+        if not messages.lacks_batch_statistics(error):
             raise
         layers = f" (the model has {quoted(list(notes))})" if notes else ""
         raise ValueError(

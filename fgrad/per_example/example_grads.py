@@ -11,16 +11,16 @@ import torch
 from torch import Tensor
 
 from fgrad import _torch
+from fgrad._core.arguments import check_count
+from fgrad._factors import memory
+from fgrad._factors.leaf import add_up, square_norms
+from fgrad._factors.projection import Sketch
+from fgrad._factors.terms import is_plain, square
 from fgrad._torch import devices
-from fgrad.per_example import memory
+from fgrad._torch.devices import without_autocast
 from fgrad.per_example.blocks import Blocks
 from fgrad.per_example.engine import Block
-from fgrad.per_example.leaf import add_up, square_norms
-from fgrad.per_example.projection import Sketch
-from fgrad.per_example.terms import is_plain, square
-from fgrad.transforms.axes import check_count
 from fgrad.transforms.grad import MarkedCall
-from fgrad.transforms.reverse import without_autocast
 from fgrad.tree.core import Tree, describe
 from fgrad.tree.display import Shown, Table, counted, place, quoted
 
@@ -104,17 +104,17 @@ class ExampleGrads(Shown):
         tensor([[3., 4.],
                 [0., 2.]])
         """
-        outlines = self._blocks.outlines
+        specs = self._blocks.specs
         needed: collections.Counter[torch.device] = collections.Counter()
-        for outline in outlines:
-            needed[outline.device] += len(self) * outline.count * outline.dtype.itemsize
+        for spec in specs:
+            needed[spec.device] += len(self) * spec.count * spec.dtype.itemsize
         for device, size in needed.items():
             remedy = (
                 "norm(), dot(), gram(), sum(), var(), clipped_sum() and project() need no dense gradients."
             )
             memory.require(size, device, f"dense() for {counted(len(self), 'example')}", remedy)
 
-        results: list[Any] = [None] * len(outlines)
+        results: list[Any] = [None] * len(specs)
         for examples, block in self._blocks:
             for index, leaf in enumerate(block.leaves):
                 results[index] = leaf.put(results[index], examples, len(self))
@@ -188,7 +188,7 @@ class ExampleGrads(Shown):
             raise ValueError(
                 f"weights needs one entry per example, shape ({len(self)},), but it is {describe(weights)}."
             )
-        if weights.is_complex() and not all(outline.dtype.is_complex for outline in self._blocks.outlines):
+        if weights.is_complex() and not all(spec.dtype.is_complex for spec in self._blocks.specs):
             raise TypeError(
                 "weights is complex, but some parameters are real. Sum with its two parts in turn."
             )
@@ -218,9 +218,9 @@ class ExampleGrads(Shown):
             moments = (
                 [_pooled(*pair, examples) for pair in zip(moments, new, strict=True)] if moments else new
             )
-        outlines = self._blocks.outlines
+        specs = self._blocks.specs
         variances = [
-            (spread / count).to(o.dtype.to_real()) for (_, spread), o in zip(moments, outlines, strict=True)
+            (spread / count).to(o.dtype.to_real()) for (_, spread), o in zip(moments, specs, strict=True)
         ]
         return self._blocks.params.like_marked(variances)
 
@@ -259,8 +259,7 @@ class ExampleGrads(Shown):
         check_count("dim", dim)
         blocks = self._blocks
         sketches = [
-            Sketch(key, path, outline, dim)
-            for path, outline in zip(blocks.paths, blocks.outlines, strict=True)
+            Sketch(key, path, spec, dim) for path, spec in zip(blocks.paths, blocks.specs, strict=True)
         ]
         return torch.cat(
             [
@@ -278,8 +277,8 @@ class ExampleGrads(Shown):
             f", in {passes} passes" if passes > 1 else ""
         )
         rows = [
-            (path or "(root)", str(outline.shape), *route)
-            for path, outline, route in zip(blocks.paths, blocks.outlines, blocks.routes(), strict=True)
+            (path or "(root)", str(spec.shape), *route)
+            for path, spec, route in zip(blocks.paths, blocks.specs, blocks.routes(), strict=True)
         ]
         rows = [rows[n] for n in blocks.params.stored_order()]
         counts = collections.Counter(route for _, _, route, _ in rows)
@@ -293,12 +292,12 @@ class ExampleGrads(Shown):
             weights = devices.delivered(weigh(examples, block), block.loss.device)
             sums = [leaf.weighted_sum(weights) for leaf in block.leaves]
             totals = [total + new for total, new in zip(totals, sums, strict=True)] if totals else sums
-        outlines = self._blocks.outlines
-        return self._blocks.params.like_marked([t.to(o.dtype) for t, o in zip(totals, outlines, strict=True)])
+        specs = self._blocks.specs
+        return self._blocks.params.like_marked([t.to(o.dtype) for t, o in zip(totals, specs, strict=True)])
 
     def _match(self, other: ExampleGrads) -> list[int]:
         """For each of our leaves, its place in `other`."""
-        ours, theirs = (dict(zip(g._blocks.paths, g._blocks.outlines, strict=True)) for g in (self, other))
+        ours, theirs = (dict(zip(g._blocks.paths, g._blocks.specs, strict=True)) for g in (self, other))
         differing = [
             p
             for p in {**ours, **theirs}
@@ -339,7 +338,9 @@ def _total(parts: Sequence[Tensor], block: Block, *shape: int) -> Tensor:
     if not parts:
         return block.loss.new_zeros(len(block.loss), *shape)
     device = parts[0].device
-    return add_up(part if part.device == device else part.to(device) for part in parts)
+    parts = [part if part.device == device else part.to(device) for part in parts]
+    # For small parts, one call is faster than many.
+    return torch.stack(parts).sum(0) if parts[0].numel() <= 2**12 else add_up(parts)
 
 
 def _square_norms(block: Block) -> Tensor:

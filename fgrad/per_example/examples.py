@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Hashable, Iterator, Sequence
-from typing import Any, NoReturn, TypeVar
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any, NoReturn
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from fgrad import tree
-from fgrad.transforms.axes import Axes, Batch, Indices
-from fgrad.transforms.batching import MapWatcher
+from fgrad._batching import MapWatcher
+from fgrad._batching.batch import Axes, Batch
+from fgrad._core.indices import Indices
+from fgrad.tree.core import Tree
 
-T = TypeVar("T")
 _PLAIN = (str, bytes, int, float, np.generic, type(None))
 
 
@@ -56,7 +57,7 @@ def _label(values: Sequence[Any], index: int) -> Hashable:
     return repr(value) if isinstance(value, _PLAIN) else id(value)
 
 
-class _Disputed(Sequence[Any]):
+class _Varying(Sequence[Any]):
     """Stands in for a column on which the examples of a pass differ. Reading it splits them."""
 
     def __init__(self, watcher: MapWatcher, labels: Sequence[Hashable], kind: type) -> None:
@@ -78,14 +79,6 @@ class _Disputed(Sequence[Any]):
 
     def __len__(self) -> int:
         return 1
-
-
-def settled(result: T) -> T:
-    """The result of a vectorised pass. A disputed column in it counts as read."""
-    for leaf in tree.leaves(result):
-        if type(leaf) is _Disputed:
-            leaf[0]
-    return result
 
 
 class Examples(Batch):
@@ -147,7 +140,9 @@ class Examples(Batch):
     def part(self, indices: Indices) -> Examples:
         if indices == range(self.size):
             return self
-        return Examples(self.batch(self.subset(indices), indices), self._in_axes)
+        twin = copy.copy(self)
+        vars(twin).update(tensors=self.subset(indices), size=len(indices), _columns=self._picked(indices))
+        return twin
 
     def to(self, device: torch.device) -> Examples:
         twin = copy.copy(self)
@@ -167,12 +162,28 @@ class Examples(Batch):
 
     def batch(self, tensors: Sequence[Tensor], indices: Indices) -> tuple[Any, ...]:
         """The loss's arguments for an ordinary batch."""
-        columns = {slot: type(values)(values[i] for i in indices) for slot, values in self._columns.items()}  # type: ignore[call-arg]
-        return self.arguments(tensors, self._shared_lists | columns)[0]
+        return self.arguments(tensors, self._shared_lists | self._picked(indices))[0]
 
-    def stacks(self, group: Indices) -> tuple[list[Tensor], Sequence[int | None]]:
-        """What a vectorised pass maps over, and where each tensor keeps its axis of size 1."""
-        return self.pick(group), self.axes
+    def _picked(self, indices: Indices) -> dict[int, Sequence[Any]]:
+        return {slot: type(values)(values[i] for i in indices) for slot, values in self._columns.items()}  # type: ignore[call-arg]
+
+    def tensors_of(self, index: int) -> list[Tensor]:
+        return self.subset([index])
+
+    def arguments_of(self, index: int, tensors: Sequence[Tensor]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        return self.batch(tensors, [index]), {}
+
+    def enter(self, watcher: MapWatcher, stack: Tensor, axis: int) -> Tensor:
+        return watcher.snapshot(stack.unsqueeze(axis + 1))
+
+    def call(
+        self, function: Callable[..., Tree], tensors: Sequence[Tensor], group: Indices, watcher: MapWatcher
+    ) -> Tree:
+        result = function(self.mapped(tensors, group, watcher), {})
+        for leaf in tree.leaves(result):
+            if type(leaf) is _Varying:  # returning it counts as reading it
+                leaf[0]
+        return result
 
     def mapped(self, tensors: Sequence[Tensor], group: Indices, watcher: MapWatcher) -> tuple[Any, ...]:
         """The loss's arguments for a vectorised pass."""
@@ -183,6 +194,6 @@ class Examples(Batch):
             columns[slot] = (
                 values[group[0] : group[0] + 1]
                 if len(set(labels)) == 1
-                else _Disputed(watcher, labels, type(values))
+                else _Varying(watcher, labels, type(values))
             )
         return self.arguments(tensors, self._shared_lists | columns)[0]

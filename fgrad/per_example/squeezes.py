@@ -4,24 +4,18 @@ from __future__ import annotations
 
 import collections
 import contextlib
-import functools
 import threading
-import weakref
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any, TypeVar
 
 import numpy as np
 from torch import Tensor
 
-from fgrad.calls.operands import Func, spellings
-from fgrad.calls.stand_ins import STAND_INS
+from fgrad._kernels.stand_ins import STAND_INS
+from fgrad._torch.calls import Func, registers_each, spellings
 from fgrad.errors import is_out_of_memory, is_own_bug, tolerating, users_place
-from fgrad.transforms.groups import lasting
 
 T = TypeVar("T")
-
-# Losses that have needed it, so that they do not fail first each time.
-_needy: weakref.WeakKeyDictionary[Any, None] = weakref.WeakKeyDictionary()
 
 
 class Squeezes:
@@ -31,9 +25,7 @@ class Squeezes:
         self.shapes: dict[Hashable, set[tuple[int, ...]]] = collections.defaultdict(set)
         self.is_learning = False
 
-    def run(self, loss: object, on_examples: Callable[[], T], on_a_pair: Callable[[], object]) -> T:
-        if not self.shapes and _needy and any(lasting(loss) is other for other in _needy):
-            self._learn(on_a_pair)
+    def run(self, on_examples: Callable[[], T], on_a_pair: Callable[[], object]) -> T:
         try:
             with self.applied():
                 return on_examples()
@@ -41,10 +33,7 @@ class Squeezes:
             if self.shapes or is_out_of_memory(error) or is_own_bug(error) or not self._learn(on_a_pair):
                 raise
         with self.applied():
-            result = on_examples()
-        with contextlib.suppress(TypeError):  # no weak references
-            _needy[lasting(loss)] = None
-        return result
+            return on_examples()
 
     @contextlib.contextmanager
     def applied(self) -> Iterator[None]:
@@ -72,6 +61,7 @@ class _Current(threading.local):
 _current = _Current()
 
 
+@registers_each(STAND_INS, *spellings("squeeze", "squeeze_"))
 def _squeeze(func: Func, input: Tensor, *dims: Any, dim: Any = None) -> Any:
     if (squeezes := _current.squeezes) is None or not input.ndim:
         return NotImplemented
@@ -88,6 +78,3 @@ def _squeeze(func: Func, input: Tensor, *dims: Any, dim: Any = None) -> Any:
     dropped = [axis for axis in asked if shape[axis] == 1]
     wanted = [axis for axis in dropped if of_two[axis] == 1]
     return NotImplemented if wanted == dropped else func(input, wanted)
-
-
-STAND_INS.update({func: functools.partial(_squeeze, func) for func in spellings("squeeze", "squeeze_")})

@@ -9,16 +9,19 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge
 
 from fgrad import _torch
-from fgrad.calls.fused import WRONG_FOR_MAPPED_GRADIENTS
-from fgrad.calls.operands import (
+from fgrad._batching.watcher import MapWatcher
+from fgrad._core.plan import Plan
+from fgrad._factors.terms import Term
+from fgrad._kernels.fused import WRONG_FOR_MAPPED_GRADIENTS
+from fgrad._torch.calls import (
     CHANGES_AUTOGRAD_STATE,
     Args,
     Func,
@@ -30,15 +33,7 @@ from fgrad.calls.operands import (
     setter,
     spellings,
 )
-from fgrad.calls.watcher import Plan
 from fgrad.errors import relays
-from fgrad.per_example.terms import Term
-from fgrad.transforms.batching.watcher import NO_SHORTCUTS, MapWatcher
-
-# In a plan: the loss differentiates by itself, and so would use weights where no rule sees it.
-NO_RULES = "no rules"
-# In a plan: the loss overwrites an input that a rule recorded.
-COPY_INPUTS = "copy recorded inputs"
 
 # Called as `rule(tape, *args, **kwargs)` outside the map. Gives the result with a leading axis B.
 RULES: dict[Func, Func] = {}
@@ -65,8 +60,7 @@ class NoRule(Exception):
     """The call has a form that its rule does not cover."""
 
 
-@dataclass(frozen=True)
-class Alias:
+class Alias(NamedTuple):
     """Where a tensor lies in a selected one: some of its rows, perhaps transposed."""
 
     leaf: int
@@ -74,7 +68,7 @@ class Alias:
     is_transposed: bool = False
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Shared:
     """A tensor that depends on parameters alone."""
 
@@ -88,10 +82,9 @@ class Shared:
     used_by: str | None = None  # the first operation that used it with no rule
 
 
-@dataclass
-class Record:
+class Record(NamedTuple):
     edge: GradientEdge
-    makers: list[tuple[Shared, Callable[[Tensor], Term]]] = field(default_factory=list)
+    makers: list[tuple[Shared, Callable[[Tensor], Term]]]
 
 
 class Tape(MapWatcher):
@@ -118,15 +111,22 @@ class Tape(MapWatcher):
         self._by_memory.setdefault(_torch.storage_key(held), []).append(shared)
         return shared.wrapped
 
+    def enter_parameter(self, index: int, tensor: Tensor) -> Tensor:
+        wrapped = self.share(tensor, frozenset([index]), Alias(index))
+        if index not in self.plan.copies:
+            return wrapped
+        self.shared[-1].used_by = "an in-place write or a hook"
+        return self.level.wrap(self.shared[-1].expanded.clone())
+
     def snapshot(self, examples: Tensor) -> Tensor:
-        """Call this outside the map. No version check would do: NumPy and `.data` writes bump none."""
-        wrapped = self.level.wrap(examples.clone())
+        """No version check would do in place of the copy: NumPy and `.data` writes bump none."""
+        wrapped = super().snapshot(examples)
         self._snapshots[id(wrapped)] = wrapped
         return wrapped
 
     def copy_of(self, tensor: Tensor) -> Tensor:
         """A snapshot is a copy already, so it is shared until either side turns out to write to it."""
-        may_share = self.plan.isdisjoint((NO_SHORTCUTS, COPY_INPUTS)) and self.level.is_innermost
+        may_share = not (self.plan.exact_aliasing or self.plan.copies_inputs) and self.level.is_innermost
         if not (may_share and id(tensor) in self._snapshots):
             return tensor.clone()
         with _torch.functions_unwatched():
@@ -161,7 +161,7 @@ class Tape(MapWatcher):
         if not torch.is_grad_enabled():
             return physical  # nothing will be recorded
         # What is not the examples' own may be the caller's memory.
-        if COPY_INPUTS in self.plan or self.level.size == 1 or physical.stride(0) == 0:
+        if self.plan.copies_inputs or self.level.size == 1 or physical.stride(0) == 0:
             return physical.clone()
         self._versions.append((physical, _torch.version(physical)))
         return physical
@@ -171,25 +171,28 @@ class Tape(MapWatcher):
 
         `output` must be the kernel's own result: an in-place write to a view would bypass the view's edge.
         """
-        known = [(self._by_identity.get(id(weight)), make) for weight, make in makers]
-        wanted = [(shared, make) for shared, make in known if shared and shared.value.requires_grad]
-        if wanted and output.grad_fn is not None:
-            self.records.append(Record(GradientEdge(output.grad_fn, output.output_nr), wanted))
+        wanted = [
+            (shared, make)
+            for weight, make in makers
+            if (shared := self._by_identity.get(id(weight))) and shared.value.requires_grad
+        ]
+        if wanted and (node := output.grad_fn) is not None:
+            self.records.append(Record(GradientEdge(node, output.output_nr), wanted))
 
     # Watching
 
     def call_mapped(
         self, func: Func, args: Args, kwargs: Kwargs, tensors: list[Tensor], targets: list[Tensor]
     ) -> Any:
-        if func is torch.autograd.grad and self.level.is_innermost and NO_RULES not in self.plan:
-            self.restart(NO_RULES)
+        if func is torch.autograd.grad and self.level.is_innermost and not self.plan.no_rules:
+            self.restart(Plan(no_rules=True))
         if func == _SET_DATA and _torch.storage_key(args[0]) in self._recorded_memory():
             self.give_up("assigns to the .data of a tensor that a layer has read")
         known = [self._by_identity[id(tensor)] for tensor in tensors if id(tensor) in self._by_identity]
         if known:
             if func in CHANGES_AUTOGRAD_STATE:
                 self.restart_with_copies(_leaves_of(known))
-            may_shorten = NO_RULES not in self.plan and func not in _NOT_ON_PLAIN_VALUES
+            may_shorten = not self.plan.no_rules and func not in _NOT_ON_PLAIN_VALUES
             if may_shorten and not targets and self.level.is_innermost:
                 result = self._by_rule(func, args, kwargs) if func in RULES else NotImplemented
                 if result is NotImplemented and sum(map(self.level.holds, tensors)) == len(known):

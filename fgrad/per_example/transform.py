@@ -5,12 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, Concatenate, Literal, ParamSpec, overload
 
+from fgrad._batching.batch import Axes
+from fgrad._core.arguments import check_callable, check_count, transformed
 from fgrad.per_example.blocks import Blocks
-from fgrad.per_example.engine import Problem
+from fgrad.per_example.engine import GradientPass
 from fgrad.per_example.example_grads import ExampleGrads
 from fgrad.per_example.examples import Examples
-from fgrad.transforms.axes import Axes, check_count
-from fgrad.transforms.grad import MarkedCall, check_callable, transformed
+from fgrad.transforms.grad import MarkedCall
 from fgrad.tree.core import Tree
 
 P = ParamSpec("P")
@@ -52,10 +53,8 @@ def per_example_grad(
                 f"Pass the batch by position, so that in_axes can cover it, not as {', '.join(keywords)}=. "
                 "Fix settings of the loss with functools.partial."
             )
-        blocks = Blocks(
-            Problem(loss, has_aux, MarkedCall((params,), {}), Examples(batch, in_axes, may_be_empty=True)),
-            chunk_size,
-        )
+        gradient_pass = GradientPass(loss, MarkedCall((params,), {}), has_aux)
+        blocks = Blocks(gradient_pass, Examples(batch, in_axes, may_be_empty=True), chunk_size)
         return (ExampleGrads(blocks), blocks.aux()) if has_aux else ExampleGrads(blocks)
 
     return gradients

@@ -13,11 +13,13 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from fgrad import _torch
-from fgrad.calls.tangents import is_differentiated
-from fgrad.calls.watcher import Outcome
-from fgrad.transforms.axes import Batch
+from fgrad._batching import MapWatcher
+from fgrad._batching.batch import Batch
+from fgrad._batching.driver import map_over, vectorized
+from fgrad._core.plan import EMPTY
+from fgrad._core.trees import zeros_maker
+from fgrad._core.watcher import Outcome, is_differentiated
 from fgrad.transforms.linear import transpose
-from fgrad.transforms.vmap import map_over, together
 
 Tensors = Sequence[Tensor]
 # (saved tensors, vectors at one end) -> vectors at the other end, with None for zero
@@ -51,8 +53,8 @@ def attach(
     With `needs_one_pass`, `backward` keeps state between calls, and so cannot be run group by group.
     Without `wants_zeros`, it gets None for an output that nothing used.
     """
-    backward = backward or functools.partial(_transposed, forward, _outlines(inputs))
-    forward = forward or functools.partial(_transposed, backward, _outlines(outputs))
+    backward = backward or functools.partial(_transposed, forward, list(map(zeros_maker, inputs)))
+    forward = forward or functools.partial(_transposed, backward, list(map(zeros_maker, outputs)))
     positions = {id(output): index for index, output in enumerate(outputs)}
     saved_outputs = [positions.get(id(tensor)) for tensor in saved]
     rule = _Rule(backward, forward, len(inputs), len(outputs), saved_outputs, needs_one_pass, wants_zeros)
@@ -68,13 +70,8 @@ def _refuse_closure(saved: Tensors, vectors: Tensors) -> Tensors:
     )
 
 
-def _outlines(tensors: Tensors) -> list[tuple[torch.Size, torch.dtype, torch.device]]:
-    return [(tensor.shape, tensor.dtype, tensor.device) for tensor in tensors]
-
-
-def _transposed(linear: Any, outlines: Sequence[Any], saved: Tensors, vectors: Tensors) -> Tensors:
-    zeros = [torch.zeros(shape, dtype=dtype, device=device) for shape, dtype, device in outlines]
-    return transpose(lambda given: linear(saved, given), zeros, vectors)
+def _transposed(linear: Any, zeros: Sequence[Any], saved: Tensors, vectors: Tensors) -> Tensors:
+    return transpose(lambda given: linear(saved, given), [make() for make in zeros], vectors)
 
 
 class _Attach(torch.autograd.Function):
@@ -138,7 +135,7 @@ def _mapped(
     batch = Batch((list(saved), list(vectors)), (axes, 0))
     if not needs_one_pass:
         return map_over(linear, batch)[0]
-    result = together(linear, batch, range(batch.size), set())
+    result, _ = vectorized(lambda _, args, __: linear(*args), batch, range(batch.size), EMPTY, (), MapWatcher)
     if isinstance(result, Outcome):
         raise RuntimeError(
             "A module's backward hook branches on values or writes in place, which cannot be mapped. "

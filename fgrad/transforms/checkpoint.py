@@ -9,17 +9,17 @@ import torch.utils.checkpoint
 from torch import Tensor
 
 from fgrad import _torch
-from fgrad.calls.tangents import is_differentiated
-from fgrad.calls.watcher import guarded, running
+from fgrad._core.arguments import check_callable, transformed
+from fgrad._core.driver import guarded
+from fgrad._core.trees import Layout, has_gradient, tensor_leaves
+from fgrad._core.watcher import is_differentiated, running
+from fgrad._objects.binding import bound_now
+from fgrad._objects.generators import Draws
+from fgrad._objects.parts import reachable_tensors
 from fgrad.errors import warn
 from fgrad.transforms.attach import Tensors
-from fgrad.transforms.closures import Closures, bound_now
 from fgrad.transforms.custom import with_rules, without_derivative
-from fgrad.transforms.generators import Draws
-from fgrad.transforms.grad import check_callable, transformed
-from fgrad.transforms.layout import Layout
 from fgrad.transforms.linear import pull_back
-from fgrad.transforms.reverse import has_gradient, tensor_leaves
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -48,7 +48,7 @@ def checkpoint(f: Callable[P, T]) -> Callable[P, T]:
             return result
 
         def run(*given: Tensor) -> T:
-            return guarded(lambda own: call(layout.filled(own)), given, set())
+            return guarded(lambda own: call(layout.filled(own)), given)
 
         if not torch.is_grad_enabled() or _torch.forward_mode_is_active():
             return run(*tensors)
@@ -88,4 +88,4 @@ def _can_rerun_alone(*roots: object) -> bool:
     for watcher in running.watchers:
         if watcher.keeps_activations or (watcher.keys is not None and watcher.keys.key is not None):
             return False
-    return not any(map(_torch.is_wrapped, Closures(roots).tensors))
+    return not any(map(_torch.is_wrapped, reachable_tensors(roots)))

@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from fgrad import _torch
-from fgrad.calls.operands import Args, Kwargs
+from fgrad._torch.calls import Args, Kwargs
 
 
 class FunctionContext:

@@ -12,13 +12,13 @@ import torch
 from torch import Tensor
 
 from fgrad import _torch, tree
-from fgrad.calls.tangents import is_differentiated
-from fgrad.calls.watcher import guarded
+from fgrad._core.arguments import check_callable
+from fgrad._core.driver import guarded
+from fgrad._core.results import is_pair
+from fgrad._core.trees import Layout, floating_leaves, has_gradient, map_tensor_leaves, tensor_leaves
+from fgrad._core.watcher import is_differentiated
 from fgrad.transforms.attach import Tensors, attach
-from fgrad.transforms.grad import as_tangent, check_callable
-from fgrad.transforms.layout import Layout
-from fgrad.transforms.linear import floating_leaves
-from fgrad.transforms.reverse import has_gradient, is_pair, map_tensor_leaves, tensor_leaves
+from fgrad.transforms.grad import as_tangent
 from fgrad.tree.core import Tree, broadcast_prefix, describe, leaves_like
 
 P = ParamSpec("P")
@@ -40,7 +40,7 @@ def without_derivative(function: Callable[[Tree], T], arguments: Tree) -> T:
     layout = Layout(arguments)
     with _torch.functions_unwatched():  # a watcher would take it for the user's own `detach`
         tensors = [tensor.detach() for tensor in tensor_leaves(arguments)]
-    return guarded(lambda given: function(layout.filled(given)), tensors, set())
+    return guarded(lambda given: function(layout.filled(given)), tensors)
 
 
 def with_rules(arguments: Tree, output: Tree, extra: Tensors = (), **rules: Any) -> Tree:
@@ -55,6 +55,9 @@ def with_rules(arguments: Tree, output: Tree, extra: Tensors = (), **rules: Any)
 
 
 class _Custom(Generic[P, T]):
+    _SETTER: str
+    _rule: Any = None
+
     def __init__(self, f: Callable[P, T], nondiff_argnums: Sequence[int] = ()) -> None:
         check_callable(f)
         functools.update_wrapper(self, f, updated=())
@@ -71,7 +74,9 @@ class _Custom(Generic[P, T]):
                     f"A custom derivative takes no keyword-only arguments: {', '.join(bound.kwargs)}."
                 )
             positional = bound.args
-        self._require_rule()
+        if self._rule is None:
+            kind = type(self).__name__
+            raise TypeError(f"This {kind} function has no rule yet. Call its {self._SETTER} first.")
         f: Callable[..., T] = self._f
         if not any(map(is_differentiated, floating_leaves(self._parts(positional)[1]))):
             return without_derivative(lambda arguments: f(*arguments), positional)
@@ -84,9 +89,6 @@ class _Custom(Generic[P, T]):
         """The arguments that `nondiff_argnums` names, and the others."""
         others = tuple(arg for position, arg in enumerate(args) if position not in self._nondiff)
         return tuple(args[position] for position in self._nondiff), others
-
-    def _require_rule(self) -> None:
-        raise NotImplementedError
 
     def _differentiable(self, args: tuple[Any, ...]) -> T:
         raise NotImplementedError
@@ -104,7 +106,7 @@ class custom_vjp(_Custom[P, T]):
     tensor(1.)
     """
 
-    _rules: tuple[Callable[..., Any], Callable[..., Any]] | None = None
+    _SETTER = "defvjp(fwd, bwd)"
 
     def defvjp(self, fwd: Callable[..., tuple[T, Any]], bwd: Callable[..., tuple[Any, ...]]) -> None:
         """Set the rule: `fwd` gives the output and residuals, and `bwd` the cotangents.
@@ -114,15 +116,10 @@ class custom_vjp(_Custom[P, T]):
         >>> fgrad.value_and_grad(rounded)(torch.tensor(2.4))
         (tensor(2.), tensor(1.))
         """
-        self._rules = fwd, bwd
-
-    def _require_rule(self) -> None:
-        if self._rules is None:
-            raise TypeError("This custom_vjp function has no rule yet. Call its defvjp(fwd, bwd) first.")
+        self._rule = fwd, bwd
 
     def _differentiable(self, args: tuple[Any, ...]) -> T:
-        assert self._rules is not None
-        fwd, bwd = self._rules
+        fwd, bwd = self._rule
         output, residuals = _pair(
             without_derivative(lambda given: fwd(*given), args), "fwd", "(output, residuals)"
         )
@@ -163,7 +160,7 @@ class custom_jvp(_Custom[P, T]):
     tensor(1.)
     """
 
-    _rule: Callable[..., Any] | None = None
+    _SETTER = "defjvp(rule)"
 
     def defjvp(self, rule: Callable[..., tuple[T, Any]]) -> Callable[..., tuple[T, Any]]:
         """Set the rule, and return it, so that this works as a decorator.
@@ -176,13 +173,8 @@ class custom_jvp(_Custom[P, T]):
         self._rule = rule
         return rule
 
-    def _require_rule(self) -> None:
-        if self._rule is None:
-            raise TypeError("This custom_jvp function has no rule yet. Call its defjvp(rule) first.")
-
     def _differentiable(self, args: tuple[Any, ...]) -> T:
         rule = self._rule
-        assert rule is not None
         f: Callable[..., T] = self._f
         arguments = Layout(args)
 

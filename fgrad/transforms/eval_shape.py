@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from fgrad import _torch
+from fgrad._core.arguments import check_callable
+from fgrad._core.trees import map_tensor_leaves, tensor_leaves
 from fgrad.errors import users_line
-from fgrad.transforms.grad import check_callable
-from fgrad.transforms.reverse import map_tensor_leaves, tensor_leaves
 from fgrad.tree.core import Tree
 
 

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fgrad.calls.operands import Func
-from fgrad.transforms.reverse import without_autocast
+from fgrad._torch.calls import Func
+from fgrad._torch.devices import without_autocast
 from fgrad.transforms.vmap import vmap
 
 

@@ -9,8 +9,11 @@ from typing import Any, ParamSpec, TypeVar
 import torch
 from torch import Tensor
 
-from fgrad import _torch, tree
-from fgrad.transforms.reverse import check_differentiable, differentiate, split_loss, warn_unused
+from fgrad import tree
+from fgrad._core.arguments import check_callable, transformed
+from fgrad._core.results import split_loss, warn_unused
+from fgrad._core.trees import Layout, has_gradient, tensor_leaves
+from fgrad.transforms.reverse import differentiate
 from fgrad.tree.core import Tree, describe, join, leaves_like, stored_leaves
 from fgrad.tree.display import place
 from fgrad.tree.filters import FilterLike
@@ -67,16 +70,6 @@ def value_and_grad(
     return both
 
 
-def transformed(f: Callable[..., Any]) -> Callable[[Callable[P, T]], Callable[P, T]]:
-    """Decorates what a transform of `f` returns: it takes the name, docstring and signature of `f`."""
-    return lambda result: _torch.entry_point(functools.wraps(f, updated=())(result))
-
-
-def check_callable(f: object) -> None:
-    if not callable(f):
-        raise TypeError(f"Expected a function to transform, but got {describe(f)}.")
-
-
 class MarkedCall:
     """The tensors in a call's arguments: those to differentiate, and the others."""
 
@@ -101,8 +94,10 @@ class MarkedCall:
 
         unmarked = [None if position in self._positions else arg for position, arg in enumerate(args)]
         self._rest = (rest, unmarked, kwargs)
-        self._other_leaves, self._other_structure = tree.flatten(self._rest)
-        self.others = [leaf for leaf in self._other_leaves if isinstance(leaf, Tensor)]
+
+    @property
+    def others(self) -> list[Tensor]:
+        return tensor_leaves(self._rest)
 
     def _check(self, whole: Tree) -> None:
         if not self.marked and self._leaves:
@@ -111,8 +106,11 @@ class MarkedCall:
                 hint = "Turn it into a tree with fgrad.nn.make_functional."
             raise TypeError(f"There is nothing to differentiate in {describe(whole)}. {hint}")
         for index, tensor in enumerate(self.marked):
-            if not tensor.is_floating_point():
-                check_differentiable(self.paths()[index], tensor)
+            if not has_gradient(tensor):
+                raise TypeError(
+                    f"The tensor at {place(self.paths()[index])} has dtype {tensor.dtype}, which has no "
+                    "gradient. Leave it out with fgrad.partition, or cast it to a floating dtype."
+                )
 
     def paths(self) -> list[str]:
         """Of the marked tensors."""
@@ -156,9 +154,7 @@ class MarkedCall:
     def run(self, f: Callable[..., Any], tensors: Sequence[Tensor]) -> Any:
         """Call `f` with these tensors in place of `[*marked, *others]`."""
         whole = self.like_marked(tensors[: len(self.marked)])
-        others = iter(tensors[len(self.marked) :])
-        leaves = [next(others) if isinstance(leaf, Tensor) else leaf for leaf in self._other_leaves]
-        rest, args, kwargs = tree.unflatten(self._other_structure, leaves)
+        rest, args, kwargs = Layout(self._rest).filled(tensors[len(self.marked) :])
         if self._is_split:
             whole = tree.merge(whole, rest)
         for position, part in zip(self._positions, [whole] if self._is_single else whole, strict=True):

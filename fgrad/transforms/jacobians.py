@@ -10,12 +10,14 @@ import torch
 from torch import Tensor
 
 from fgrad import tree
-from fgrad.transforms.axes import Batch, check_count
-from fgrad.transforms.generators import Draws
-from fgrad.transforms.grad import Argnums, MarkedCall, check_callable, grad, transformed
-from fgrad.transforms.linear import flat_function, floating_leaves, jvp, linearized, pull_back, push_forward
-from fgrad.transforms.reverse import has_gradient, map_tensor_leaves
-from fgrad.transforms.vmap import map_over, warn_of_loop
+from fgrad._batching.batch import Batch
+from fgrad._batching.driver import map_over
+from fgrad._core.arguments import check_callable, check_count, transformed
+from fgrad._core.trees import floating_leaves, has_gradient, map_tensor_leaves
+from fgrad._objects.generators import Draws
+from fgrad.transforms.grad import Argnums, MarkedCall, grad
+from fgrad.transforms.linear import flat_function, jvp, linearized, pull_back, push_forward
+from fgrad.transforms.vmap import warn_of_loop
 from fgrad.tree.core import Tree, describe
 from fgrad.tree.display import place
 from fgrad.tree.filters import FilterLike

@@ -10,19 +10,15 @@ import torch
 from torch import Tensor
 
 from fgrad import _torch, tree
-from fgrad._torch import forward
-from fgrad.calls.tangents import TangentWatcher, is_differentiated
-from fgrad.calls.watcher import SMOOTH, guarded
-from fgrad.transforms.grad import MarkedCall, as_tangent, check_callable
-from fgrad.transforms.reverse import (
-    Reverse,
-    gradients,
-    has_gradient,
-    map_tensor_leaves,
-    record,
-    separate,
-    split_aux,
-)
+from fgrad._core.arguments import check_callable
+from fgrad._core.driver import guarded
+from fgrad._core.plan import UNFUSED
+from fgrad._core.results import split_aux
+from fgrad._core.trees import Layout, floating_leaves, has_gradient, map_tensor_leaves
+from fgrad._core.watcher import is_differentiated
+from fgrad._torch import forward, messages
+from fgrad.transforms.grad import MarkedCall, as_tangent
+from fgrad.transforms.reverse import Reverse, gradients, record, separate
 from fgrad.tree.core import Tree, describe, leaves_like
 
 # Stand-ins for the marked tensors and the others -> (output, aux)
@@ -78,7 +74,11 @@ def jvp(
     call = _all_marked(f, primals)
     vectors = call.tangents(tuple(tangents), "The tangents must be like the primals")
     output, aux, pushed = push_forward(flat_function(f, call, has_aux), call.marked, call.others, vectors)
-    return (output, like_output(output, pushed), aux) if has_aux else (output, like_output(output, pushed))
+    return (
+        (output, Layout(output).of_vectors(pushed), aux)
+        if has_aux
+        else (output, Layout(output).of_vectors(pushed))
+    )
 
 
 @_torch.entry_point
@@ -94,7 +94,9 @@ def linearize(f: Callable[..., Any], *primals: Tree, has_aux: bool = False) -> t
 
     @_torch.entry_point
     def derivative(*tangents: Tree) -> Tree:
-        return like_output(output, push(call.tangents(tangents, "The tangents must be like the primals")))
+        return Layout(output).of_vectors(
+            push(call.tangents(tangents, "The tangents must be like the primals"))
+        )
 
     return (output, derivative, aux) if has_aux else (output, derivative)
 
@@ -110,22 +112,6 @@ def _path(value: Tree, index: int) -> str:
 
 def flat_function(f: Callable[..., Any], call: MarkedCall, has_aux: bool) -> Flat:
     return lambda tensors: split_aux(call.run(f, tensors), has_aux)
-
-
-def floating_leaves(value: Tree) -> list[Tensor]:
-    return [leaf for leaf in tree.leaves(value) if has_gradient(leaf)]
-
-
-def like_output(output: Tree, vectors: Sequence[Tensor]) -> Tree:
-    """A vector for each floating tensor, and zeros for other tensors and Python floats."""
-    remaining = iter(vectors)
-
-    def vector(leaf: Any) -> Any:
-        if isinstance(leaf, Tensor):
-            return next(remaining) if has_gradient(leaf) else torch.zeros_like(leaf)
-        return 0.0 if isinstance(leaf, float) else leaf
-
-    return tree.map(vector, output)
 
 
 def pull_back(function: Flat, marked: Sequence[Tensor], others: Sequence[Tensor]) -> tuple[Tree, Tree, Pull]:
@@ -151,7 +137,7 @@ def pull_back(function: Flat, marked: Sequence[Tensor], others: Sequence[Tensor]
         return pull
 
     # Whether the pullback will be mapped or differentiated is not known yet.
-    return record(function, marked, others, finish, {SMOOTH})
+    return record(function, marked, others, finish, UNFUSED)
 
 
 def transpose(
@@ -207,26 +193,13 @@ def push_forward(
             # A tangent takes its primal's strides, which must not overlap.
             primals = (tensor.contiguous() if 0 in tensor.stride() else tensor for tensor in marked)
             duals = list(map(level.dual, primals, tangents))
-            traced = guarded(function, [*duals, *others], {SMOOTH}, kind=TangentWatcher)
+            traced = guarded(function, [*duals, *others], UNFUSED, is_forward=True)
             output, aux = map_tensor_leaves(level.primal, traced)
             pushed = list(map(level.tangent, floating_leaves(traced[0])))
             if level.kept_its_tangents:
                 return output, aux, pushed
     except RuntimeError as error:
-        if not any(sign in str(error) for sign in _NO_FORWARD_RULE):
+        if not messages.lacks_forward_rule(error):
             raise
     output, aux, push = linearized(function, marked, others)  # torch lacks a forward rule for some operation
     return output, aux, push(tangents)
-
-
-# What torch refuses in forward mode only.
-_NO_FORWARD_RULE = (
-    "forward AD",
-    "forward mode AD",
-    "must override the setup_context",  # a Function whose `apply` was bound before fgrad could route it
-    "call Tensor.requires_grad_()",
-    "mutating directly with `.data`",
-    "Cannot access storage of TensorWrapper",  # by `deepcopy`
-    "Cannot access data pointer",  # by NumPy in a backward
-    "ZeroTensors are immutable",  # by the backward of `mse_loss`, if one side has no tangent
-)

@@ -10,25 +10,24 @@ from typing import Any
 from torch import Tensor
 
 from fgrad import _torch
+from fgrad._core.watcher import running
 from fgrad._torch import graph
+from fgrad._torch.calls import Args, Kwargs
 from fgrad._torch.patches import Patches
-from fgrad.calls.operands import Args, Kwargs
-from fgrad.calls.watcher import Context, Plan, running
 from fgrad.transforms.second_order import Call
 
 _OBSERVED = "fgrad_is_observed"
 
 
 @dataclass(frozen=True)
-class Observe(Context):
+class Observe:
     """Its `apply` may have been bound too early to be routed, but torch looks up its forward each time."""
 
     function: Any
 
-    def make(self) -> Patches:
+    def __call__(self) -> Patches:
         name = "setup_context" if _torch.has_setup_context(self.function) else "forward"
         owner = next(cls for cls in self.function.__mro__ if name in vars(cls))
-
         return _patches(owner, name)
 
 
@@ -54,10 +53,10 @@ def is_users(function: Any) -> bool:
     return function is not None and not function.__module__.startswith(("fgrad.", "torch."))
 
 
-def unobserved(outputs: Iterable[Tensor]) -> Plan:
-    """What a run needs in order to observe every Function that these depend on."""
+def unobserved(outputs: Iterable[Tensor]) -> frozenset[Observe]:
+    """An observer for every Function that these depend on."""
     functions = (graph.function_of(node) for node in graph.nodes(outputs) if not hasattr(node, _OBSERVED))
-    return {Observe(function) for function in functions if is_users(function)}
+    return frozenset(Observe(function) for function in functions if is_users(function))
 
 
 def _note(node: Any, function: Any, args: Args, kwargs: Kwargs) -> None:

@@ -9,30 +9,27 @@ from typing import Any, Self, TypeVar
 import torch
 from torch import Tensor
 
-from fgrad import _torch, tree
-from fgrad._torch import graph
-from fgrad.calls.draws import Keys
-from fgrad.calls.operands import requires_grad
-from fgrad.calls.tangents import tangents_are_stopped
-from fgrad.calls.watcher import (
-    SMOOTH,
+from fgrad import _torch
+from fgrad._core.driver import copies, until_done
+from fgrad._core.plan import EMPTY, UNFUSED, Plan
+from fgrad._core.trees import map_tensor_leaves, tensor_leaves
+from fgrad._core.watcher import (
     Outcome,
-    Plan,
     Restart,
     Watcher,
     backward_in_this_thread,
-    copies,
     running,
-    until_done,
+    tangents_are_stopped,
 )
-from fgrad.errors import warn
-from fgrad.transforms.closures import Closures
+from fgrad._kernels.draws import Keys
+from fgrad._objects.parts import reachable_tensors
+from fgrad._torch import graph
+from fgrad._torch.calls import requires_grad
+from fgrad._torch.devices import without_autocast
 from fgrad.transforms.observing import unobserved
-from fgrad.tree.core import Tree, describe
-from fgrad.tree.display import place, quoted
+from fgrad.tree.core import Tree
 
 T = TypeVar("T")
-_UNCHANGED = contextlib.nullcontext()
 _RETIRED = "fgrad_retired"
 _NEAR = 1000  # objects that a hook can reach
 
@@ -87,16 +84,18 @@ class Reverse(contextlib.ExitStack):
         with _torch.functions_unwatched():
             if self._outer_records and not self.keeps_graph:
                 self.keeps_graph = self._depends_on_others(outputs, watcher.backward_code)
-            needs: Plan = {SMOOTH} if self.keeps_graph and watcher.used_fused_kernel else set()
-            if self._level is None and (self.keeps_graph or SMOOTH in watcher.plan):
-                needs |= unobserved(outputs) - watcher.plan
-        return Restart(needs | {SMOOTH}) if needs else None
+            observers = watcher.plan.observers
+            if self._level is None and (self.keeps_graph or watcher.plan.unfused):
+                observers |= unobserved(outputs)
+        if observers != watcher.plan.observers or (self.keeps_graph and watcher.used_fused_kernel):
+            return Restart(Plan(unfused=True, observers=observers))
+        return None
 
     def _depends_on_others(self, outputs: Sequence[Tensor], backward_code: Sequence[Any]) -> bool:
         """Whether the gradients will depend on something else that requires grad, such as a closure."""
         if backward_code and self._is_enclosed:
             return True
-        tensors = [*outputs, *Closures(backward_code, _NEAR).tensors] if backward_code else outputs
+        tensors = [*outputs, *reachable_tensors(backward_code, _NEAR)] if backward_code else outputs
         if self._level is None:
             return _has_other_leaves(tensors, set(map(id, self._leaves)))
         return any(requires_grad(self.release(tensor)) for tensor in tensors)
@@ -132,26 +131,6 @@ def _densified(sparse: Tensor) -> Tensor:
     return sparse.values().new_zeros(sparse.shape).index_put(tuple(sparse.indices()), sparse.values())
 
 
-def has_gradient(value: Any) -> bool:
-    return isinstance(value, Tensor) and (value.is_floating_point() or value.is_complex())
-
-
-def without_autocast() -> contextlib.AbstractContextManager[Any]:
-    if not _torch.autocast_is_on():
-        return _UNCHANGED
-    stack = contextlib.ExitStack()
-    for device in autocast_settings():
-        stack.enter_context(torch.autocast(device, enabled=False))
-    return stack
-
-
-def autocast_settings() -> dict[str, torch.dtype]:
-    if not _torch.autocast_is_on():
-        return {}
-    devices = ("cpu", "cuda", "mps", "xpu")
-    return {d: torch.get_autocast_dtype(d) for d in devices if torch.is_autocast_enabled(d)}
-
-
 def _has_other_leaves(outputs: Sequence[Tensor], known: set[int]) -> bool:
     leaves: list[Any] = [tensor for tensor in outputs if tensor.requires_grad and tensor.grad_fn is None]
     leaves += [getattr(node, "variable", None) for node, edges in graph.nodes(outputs).items() if not edges]
@@ -163,7 +142,7 @@ def record(
     marked: Sequence[Tensor],
     others: Sequence[Tensor],
     finish: Callable[[Reverse, list[Tensor], Tree], T],
-    plan: Plan,
+    plan: Plan = EMPTY,
     keys: Keys | None = None,
 ) -> tuple[Tree, Tree, T]:
     """The output and aux of `function`, and `finish(scope, stand-ins for marked, output)`.
@@ -171,11 +150,11 @@ def record(
     `function` gets stand-ins for `[*marked, *others]`.
     """
 
-    def attempt() -> tuple[Tree, Tree, T] | Outcome:
+    def attempt(plan: Plan) -> tuple[Tree, Tree, T] | Outcome:
         with Reverse() as scope:
             tracked = [scope.track(tensor) for tensor in marked]
             if scope.keeps_graph:
-                plan.add(SMOOTH)
+                plan |= UNFUSED
             watcher = Watcher([*tracked, *others], plan, keys)
             given = copies(watcher.protected, plan)
             result = watcher.run(lambda: function(given))
@@ -187,7 +166,7 @@ def record(
             output, aux = map_tensor_leaves(scope.release, result)
             return output, aux, finished
 
-    return until_done(plan, attempt)
+    return until_done(attempt, plan)
 
 
 def differentiate(
@@ -203,7 +182,7 @@ def differentiate(
         found = scope.gradients(loss, tracked) if loss.requires_grad else [None] * len(tracked)
         return [g if g is None else scope.release(g) for g in separate(found)]
 
-    return record(function, marked, others, finish, set(), Keys() if refuse_draws else None)
+    return record(function, marked, others, finish, EMPTY, Keys() if refuse_draws else None)
 
 
 def separate(grads: Sequence[Tensor | None], others: Sequence[Tensor] = ()) -> list[Tensor | None]:
@@ -217,61 +196,3 @@ def separate(grads: Sequence[Tensor | None], others: Sequence[Tensor] = ()) -> l
         return g.clone() if is_shared else g
 
     return [g if g is None else own(g) for g in grads]
-
-
-def tensor_leaves(value: Tree) -> list[Tensor]:
-    return [leaf for leaf in tree.leaves(value) if isinstance(leaf, Tensor)]
-
-
-def map_tensor_leaves(change: Callable[[Tensor], Any], value: Tree) -> Tree:
-    return tree.map(lambda leaf: change(leaf) if isinstance(leaf, Tensor) else leaf, value)
-
-
-def split_aux(result: Any, has_aux: bool) -> tuple[Any, Tree]:
-    if has_aux and not is_pair(result):
-        raise TypeError(
-            f"With has_aux=True the function must return (loss, aux), but it gave {describe(result)}."
-        )
-    return (result[0], result[1]) if has_aux else (result, None)
-
-
-def is_pair(value: Any) -> bool:
-    return isinstance(value, (tuple, list)) and len(value) == 2
-
-
-def split_loss(result: Any, has_aux: bool) -> tuple[Tensor, Tree]:
-    """What the user's function returned, as a checked `(loss, aux)`."""
-    loss, aux = split_aux(result, has_aux)
-    if not isinstance(loss, Tensor):
-        hint = (
-            "Pass has_aux=True to return (loss, aux)."
-            if is_pair(loss)
-            else "Keep it a tensor: no .item() or float()."
-        )
-        raise TypeError(f"The loss must be a scalar tensor, but it is {describe(loss)}. {hint}")
-    if loss.ndim:
-        raise ValueError(
-            f"The loss must be a scalar, but it is {describe(loss)}. Reduce it with .mean() or .sum()."
-        )
-    if not loss.is_floating_point():
-        raise TypeError(f"The loss must be a real floating-point scalar, but its dtype is {loss.dtype}.")
-    return loss, aux
-
-
-def check_differentiable(path: str, tensor: Tensor) -> None:
-    if not has_gradient(tensor):
-        raise TypeError(
-            f"The tensor at {place(path)} has dtype {tensor.dtype}, which has no gradient. "
-            "Leave it out with fgrad.partition, or cast it to a floating dtype."
-        )
-
-
-def warn_unused(paths: Sequence[str]) -> None:
-    if paths:
-        names = quoted(paths) if any(paths) else "its argument"
-        warn(
-            f"The loss never reaches {names}, so the gradient there "
-            "is zero. Likely causes: the loss calls the original model, or closes over other parameters, "
-            "instead of using its argument; forward does not use the tensor, at least for these inputs; "
-            "or detach() or no_grad() cuts it off."
-        )

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from fgrad import _torch, tree
-from fgrad.calls.watcher import guarded
-from fgrad.transforms.grad import check_callable
-from fgrad.transforms.layout import Layout
-from fgrad.transforms.reverse import is_pair, map_tensor_leaves, tensor_leaves
+from fgrad._core.arguments import check_callable
+from fgrad._core.driver import guarded
+from fgrad._core.results import is_pair
+from fgrad._core.trees import Layout, map_tensor_leaves, tensor_leaves
 from fgrad.tree.core import Tree, describe, leaves_like
 from fgrad.tree.display import place
 
@@ -61,7 +61,7 @@ def scan(
         return carry, tree.stack(ys[::-1] if reverse else ys)
 
     inputs = tensor_leaves(xs)
-    return guarded(run, inputs, set())
+    return guarded(run, inputs)
 
 
 def _as_tensor(leaf: Any) -> Any:

@@ -6,6 +6,7 @@ outside autograd. It drops those paths without a word, even that of `once_differ
 
 from __future__ import annotations
 
+import abc
 import contextlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -16,9 +17,14 @@ import torch
 from torch import Tensor
 
 from fgrad import _torch, random, tree
+from fgrad._core.interceptor import Interceptor, interceptors
+from fgrad._core.plan import UNFUSED
+from fgrad._core.trees import has_gradient
+from fgrad._core.watcher import Outcome, Watcher, is_differentiated
+from fgrad._kernels.draws import Keys
+from fgrad._objects.parts import reachable
 from fgrad._torch import graph, library
-from fgrad.calls.draws import Keys
-from fgrad.calls.operands import (
+from fgrad._torch.calls import (
     TO_NUMPY,
     Args,
     Func,
@@ -31,10 +37,7 @@ from fgrad.calls.operands import (
     tensors_in,
     written,
 )
-from fgrad.calls.tangents import is_differentiated
-from fgrad.calls.watcher import SMOOTH, Outcome, Watcher
 from fgrad.errors import tolerating
-from fgrad.transforms.closures import Closures
 from fgrad.transforms.contexts import FunctionContext, as_tuple
 
 _DETACHES = frozenset([getter("data"), *spellings("detach", "detach_")])
@@ -42,6 +45,14 @@ _TO_PYTHON = TO_NUMPY | {*spellings("item", "tolist", "__float__", "__complex__"
 _TO_KERNEL = frozenset([Tensor.data_ptr, setter("data")])
 _ACCUMULATES = frozenset([Tensor.backward, torch.autograd.backward])
 NEAR = 1000  # objects that a ctx can reach
+
+
+class Approximating(Interceptor, abc.ABC):
+    """A Function that runs under one of these gets an approximate derivative in place of the error."""
+
+    @abc.abstractmethod
+    def approximate(self, call: Call, found: Sequence[Any], cotangents: Sequence[Any]) -> tuple[Any, ...]:
+        """As `Call.differentiable`, where autograd cannot follow."""
 
 
 @dataclass(frozen=True)
@@ -53,6 +64,7 @@ class Call:
     kwargs: Kwargs
     needs: tuple[bool, ...]
     autocast: contextlib.AbstractContextManager[Any]
+    fallback: Approximating | None
 
     @classmethod
     def of(cls, function: Any, args: Args, kwargs: Kwargs, needs: Sequence[bool]) -> Call:
@@ -60,12 +72,19 @@ class Call:
         if _torch.autocast_is_on():
             device = operands(args, kwargs)[0].device.type
             autocast = torch.autocast(device, enabled=torch.is_autocast_enabled(device))
+        fallback = next((each for each in interceptors() if isinstance(each, Approximating)), None)
         with torch.enable_grad(), _torch.forward_mode(True):
-            return cls(function, _copies(args), kwargs, tuple(needs), autocast)
+            return cls(function, _copies(args), kwargs, tuple(needs), autocast, fallback)
 
     def differentiable(self, found: Sequence[Any], cotangents: Sequence[Tensor | None]) -> tuple[Any, ...]:
         """What backward has found, now depending on all that it was computed from."""
         inputs, vectors = _differentiated(self.args), _differentiated(cotangents)
+        if self.fallback and (inputs or vectors):
+            with tolerating():
+                exact = self._redone(found, cotangents, inputs + vectors)
+                if exact is not None and not any(_is_cut_off(r, vectors) for r in exact):
+                    return tuple(exact)
+            return self.fallback.approximate(self, found, cotangents)
         if graph.is_once_differentiable(self.function):
             return self._refused(found, inputs + vectors)
         if not (inputs or vectors):
@@ -108,7 +127,7 @@ class Call:
 
     def _forward(self, watcher: _Transparent) -> _Saved | None:
         args, ctx = _copies(self.args), FunctionContext(needs_input_grad=self.needs)
-        before = Closures([args, self.kwargs, self.function.backward], NEAR).objects
+        before = reachable([args, self.kwargs, self.function.backward], NEAR)
         with self.autocast:
             outputs = watcher.follow(lambda: ctx.run_forward(self.function, args, self.kwargs))
         kept, structure = tree.flatten(vars(ctx))
@@ -118,7 +137,7 @@ class Call:
         }
         by_rule = {identity: n for identity, n in by_rule.items() if identity not in map(id, args)}
         # Also what it keeps in objects, closures and globals.
-        held, known = Closures([*kept, self.function.backward], NEAR).objects, {*map(id, before), *by_rule}
+        held, known = reachable([*kept, self.function.backward], NEAR), {*map(id, before), *by_rule}
         between = [item for item in held if id(item) not in known]
         if watcher.has_run_kernel and any(map(_holds_reals, between)):
             return None
@@ -151,7 +170,9 @@ class Call:
         # Every part of a backward that autograd follows then gives a result with a graph.
         vectors = [v if v is None else _linked(v, links) for v in vectors]
         watcher.is_backward, watcher.has_run_kernel, watcher.has_detached = True, False, False
-        redone = watcher.follow(lambda: self.function.backward(saved.ctx, *vectors))
+        # Outside grad mode `once_differentiable` does nothing, and the watcher follows all the same.
+        with torch.no_grad() if graph.is_once_differentiable(self.function) else contextlib.nullcontext():
+            redone = watcher.follow(lambda: self.function.backward(saved.ctx, *vectors))
         pairs = list(zip(found, redone, strict=False))
         given = _differentiated(vectors)
         if watcher.has_run_kernel or any(
@@ -193,7 +214,7 @@ class _Transparent(Watcher):
     """
 
     def __init__(self, nudges: bool = False, saves_copies: bool = False) -> None:
-        super().__init__([], {SMOOTH}, Keys(random.key(0)))
+        super().__init__([], UNFUSED, Keys(random.key(0)))
         self._nudges, self._saves_copies, self.is_backward = nudges, saves_copies, False
         self.has_escaped = self.has_run_kernel = self.has_detached = self.has_written = False
         self.read: set[int] = set()  # by backward
@@ -267,9 +288,7 @@ def _differentiated(values: Sequence[Any]) -> list[Tensor]:
 
 
 def _holds_reals(value: Any) -> bool:
-    if isinstance(value, Tensor):
-        return value.is_floating_point() or value.is_complex()
-    return isinstance(value, (np.ndarray, np.inexact)) and value.dtype.kind in "fc"
+    return has_gradient(value) or (isinstance(value, (np.ndarray, np.inexact)) and value.dtype.kind in "fc")
 
 
 def _linked(vector: Tensor, links: Sequence[Tensor]) -> Tensor:

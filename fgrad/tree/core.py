@@ -6,8 +6,10 @@ they depend on insertion order and run constructors.
 """
 
 import builtins
+import functools
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, NamedTuple, TypeAlias
+from dataclasses import dataclass
+from typing import Any, TypeAlias
 
 import optree
 import torch
@@ -213,13 +215,7 @@ def describe(value: Any) -> str:
 
 
 def _paths_of(spec: Structure) -> list[str]:
-    found = []
-    for keys in spec.paths():
-        path = ""
-        for key in keys:
-            path = join(path, key)
-        found.append(path)
-    return found
+    return [functools.reduce(join, keys, "") for keys in spec.paths()]
 
 
 # Matching
@@ -279,13 +275,11 @@ def _check_keys(expected: Node, given: Node, what: str, path: str) -> None:
 # The bridge to optree
 
 
+@dataclass(slots=True, eq=False)
 class _Opaque:
     """A leaf that optree must not look into."""
 
-    __slots__ = ("value",)
-
-    def __init__(self, value: Any) -> None:
-        self.value = value
+    value: Any
 
 
 class _Layout:
@@ -318,12 +312,10 @@ class _Layout:
         return f"{self.cls.__name__}{list(self.keys)}"
 
 
+@dataclass(slots=True, eq=False)
 class _Container:
-    __slots__ = ("children", "layout")
-
-    def __init__(self, layout: _Layout, children: list[Any]) -> None:
-        self.layout = layout
-        self.children = children
+    layout: _Layout
+    children: list[Any]
 
 
 optree.register_pytree_node(
@@ -334,16 +326,11 @@ optree.register_pytree_node(
 )
 
 
-class _Step(NamedTuple):
-    container: Any
-    key: Any
-
-
 class _TooDeep(Exception):
     """Collects the way down as it unwinds, so that flattening a sound tree tracks no paths."""
 
     def __init__(self) -> None:
-        self.steps: list[_Step] = []
+        self.steps: list[tuple[Any, Any]] = []  # (container, key)
 
     def explain(self) -> str:
         seen: dict[int, str] = {}
@@ -389,7 +376,7 @@ def _adapt(value: Any, is_leaf: IsLeaf, depth: int) -> Any:
         for key in keys:
             adapted.append(_adapt(entries[key], is_leaf, depth + 1))
     except _TooDeep as error:
-        error.steps.append(_Step(value, key))
+        error.steps.append((value, key))
         raise
     if not plain:
         return _Container(layout, adapted)

@@ -106,7 +106,7 @@ class Filter:
         return f"select({self._argument()})"
 
     def _key(self) -> Hashable:
-        raise NotImplementedError
+        return tuple(vars(self).values())
 
     def _match(self, scope: Scope) -> set[int]:
         raise NotImplementedError
@@ -236,9 +236,6 @@ def _any_of(filters: Iterable[Filter]) -> Filter:
 class _Pattern(Filter):
     def __init__(self, pattern: str) -> None:
         self.pattern = pattern
-
-    def _key(self) -> Hashable:
-        return self.pattern
 
     def _argument(self) -> str:
         return f'"{self.pattern}"'
@@ -406,9 +403,6 @@ class _Not(Filter):
 
     def __repr__(self) -> str:
         return f"~{self.inner._operand()}"
-
-    def _key(self) -> Hashable:
-        return self.inner
 
     def _match(self, scope: Scope) -> set[int]:
         excluded = self.inner._match(scope)

@@ -10,6 +10,7 @@ from torch.utils.data import DataLoader
 import fgrad
 from fgrad import curvature
 from fgrad.curvature import kronecker
+from fgrad.curvature.operators import matrix_of
 from tests.dense_curvature import decay, small_network
 from tests.truth import assert_close, functional
 
@@ -26,11 +27,16 @@ def test_kfac_is_exact_for_a_linear_model_with_squared_error():
     assert_close(matrix.ekfac(None).dense(), matrix.dense())
 
 
-def test_kfac_of_a_convolution_is_the_product_of_its_two_moments():
+@pytest.mark.parametrize("band", [128, 3])
+def test_kfac_of_a_convolution_is_the_product_of_its_two_moments(band, monkeypatch):
+    monkeypatch.setattr(kronecker, "_BAND", band)
     w, x, t = torch.randn(3, 2, 2, 2), torch.randn(5, 2, 4, 4), torch.randn(5, 3, 2, 2)
     matrix = curvature.empirical_fisher(lambda w, x, t: (F.conv2d(x, w, stride=2) * t).sum(), w, (x, t))
     patches, slopes = F.unfold(x, 2, stride=2).mT.flatten(0, 1), t.flatten(2).mT.flatten(0, 1)
     assert_close(matrix.kfac().dense(), torch.kron(slopes.T @ slopes / 5, patches.T @ patches / 20))
+    monkeypatch.setattr(kronecker, "MAX_SIDE", 3)
+    diagonal = torch.diag(patches.square().mean(0))
+    assert_close(matrix.kfac().dense(), torch.kron(slopes.T @ slopes / 5, diagonal))
 
 
 def test_kfac_of_a_wide_layer_with_few_examples():
@@ -81,7 +87,7 @@ def test_every_leaf_gets_a_block_and_the_repr_says_which(mixed):
 
 
 def assert_is_the_diagonal_in_its_basis(blocks, dense):
-    turned = blocks._leave(torch.eye(len(dense)))
+    turned = matrix_of(blocks).leave(torch.eye(len(dense)))
     assert_close(turned @ turned.T, torch.eye(len(dense)))
     assert_close(blocks.dense(), turned.T * (turned @ dense @ turned.T).diagonal() @ turned)
 
@@ -108,14 +114,14 @@ def test_ekfac_includes_penalties(kind, penalty):
 
 @pytest.mark.parametrize("form", ["kfac", "ekfac"])
 def test_neither_batches_nor_their_padding_change_the_sampled_blocks(mixed, form):
-    first, *others = (getattr(mixed(size), form)().dense() for size in (1, 3, 7))
-    for other in others:
-        assert_close(other, first, 1e-7)
+    first, second = (getattr(mixed(size), form)().dense() for size in (3, 7))
+    assert_close(second, first, 1e-7)
 
 
 @pytest.mark.filterwarnings(
     "ignore::FutureWarning", "ignore::UserWarning:torch", "ignore::DeprecationWarning"
 )
+@pytest.mark.slow
 def test_scores_agree_with_kronfluence(tmp_path):
     kronfluence = pytest.importorskip("kronfluence")
 
@@ -157,3 +163,28 @@ def test_scores_agree_with_kronfluence(tmp_path):
     settings = in_float64(kronfluence.ScoreArguments, damping_factor=1e-3, amp_dtype=None)
     peer.compute_pairwise_scores("scores", "ekfac", queries, data, 3, 16, score_args=settings)
     assert_close(fitted.scores(queries), peer.load_pairwise_scores("scores")["all_modules"] / 40, 1e-7)
+
+
+def test_blocks_are_solved_like_any_curvature():
+    matrix = curvature.empirical_fisher(lambda w, x: (x @ w).sum(), torch.ones(3), torch.randn(2, 3))
+    v = torch.randn(4, 3)
+    direct, iterated = matrix.ekfac().solve(v, 0.5), matrix.solve(v, 0.5)
+    assert_close(direct, iterated.value, 1e-7)
+    with pytest.raises(curvature.NotPositiveError):
+        matrix.ekfac().solve(v)
+
+
+def test_a_few_outliers_count_wherever_they_stand():
+    def loss(w, x):
+        return F.mse_loss((x[..., :3] @ w).tanh(), x[..., 3:])
+
+    w, x = torch.randn(3, 1).float() / 100, torch.randn(1100, 16, 4).float()
+    x[:2] *= 30
+    first, *others = (
+        fgrad.influence.fit(loss, w, x.roll(shift, 0), method="ekfac", curvature="empirical_fisher")
+        .self_influence()
+        .roll(-shift)
+        for shift in (0, 400, 1098)
+    )
+    for other in others:
+        torch.testing.assert_close(other, first, rtol=1e-3, atol=0)

@@ -44,7 +44,7 @@ def task(float64):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize("batch_size", [1, 4, None])
+@pytest.mark.parametrize("batch_size", [5, None])  # 5 leaves a batch of one
 def test_products_diagonal_and_dense_form(task, kind, batch_size):
     matrix, expected, v = task.matrix(kind, batch_size=batch_size), task.dense(kind), task.stack(3)
     assert_close(matrix.dense(), expected)
@@ -55,7 +55,8 @@ def test_products_diagonal_and_dense_form(task, kind, batch_size):
 
 @pytest.mark.parametrize("kind", ["ggn", "hessian"])
 def test_a_sampled_diagonal_is_unbiased(kind):
-    x, y = torch.randn(1, 2).expand(3000, 2), torch.zeros(3000, dtype=torch.long)
+    size = 3000 if kind == "ggn" else 1  # its draws are by example
+    x, y = torch.randn(1, 2).expand(size, 2), torch.zeros(size, dtype=torch.long)
     matrix = getattr(curvature, kind)(lambda w, x, y: F.cross_entropy(x @ w, y), torch.randn(2, 4), (x, y))
     assert_close(matrix.diagonal(samples=2 if kind == "ggn" else 3000), matrix.diagonal(), 0.1)
 
@@ -63,7 +64,7 @@ def test_a_sampled_diagonal_is_unbiased(kind):
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("method", ["cg", "lissa"])
 def test_solvers_report_their_true_residual(task, kind, method):
-    matrix, v = task.matrix(kind, batch_size=4), task.stack(3)
+    matrix, v = task.matrix(kind, batch_size=6), task.stack(3)
     v = {
         name: stack * torch.tensor([1, 0, 1e-200]).reshape(3, *[1] * (stack.ndim - 1))
         for name, stack in v.items()
@@ -84,10 +85,10 @@ def test_solvers_report_their_true_residual(task, kind, method):
 
 
 def test_lissa_survives_one_batch_with_far_more_curvature():
-    x = torch.cat([torch.randn(40, 2), 30 * torch.randn(2, 2)])
+    x = torch.cat([torch.randn(16, 2), 30 * torch.randn(2, 2)])
     matrix = curvature.hessian(lambda w, x: (x @ w).square().sum() / 2, torch.ones(2), x, batch_size=2)
     found = matrix.solve(torch.ones(2), 1.0, method="lissa", tolerance=1e-4)
-    assert_close(found.value, torch.linalg.solve(x.T @ x / 42 + torch.eye(2), torch.ones(2)), 1e-3)
+    assert_close(found.value, torch.linalg.solve(x.T @ x / 18 + torch.eye(2), torch.ones(2)), 1e-3)
 
 
 def test_ekfac_shortens_conjugate_gradients():

@@ -32,6 +32,12 @@ def loss(params, x, y):
     return F.cross_entropy(hidden @ params["w2"], y) + 0.01 * params["w1"].square().sum()
 
 
+def smooth(params, x, y):
+    """With no branch, so that the many passes of an iteration are quick."""
+    hidden = (x @ params["w1"] + params["rare"]).tanh()
+    return F.cross_entropy(hidden @ params["w2"], y) + 0.01 * params["w1"].square().sum()
+
+
 def task():
     keys = fgrad.random.split(fgrad.random.key(0), 4)
     shapes = (3, 4), (4, 3), (4,), (14, 3)
@@ -45,11 +51,13 @@ def task():
 def results(group, folder):
     (params, data, queries), found = task(), {}
     for method in ["auto", *METHODS]:
-        options = {"damping": 3.0, "tolerance": 1e-10} if method == "lissa" else {}
-        fitted = fit(loss, params, data, method=method, batch_size=3, group=group, **options)
+        options = {"damping": 3.0, "tolerance": 1e-8} if method in ("cg", "lissa") else {}
+        function, size = (smooth, 6) if method in ("cg", "lissa", "arnoldi") else (loss, 3)
+        fitted = fit(function, params, data, method=method, batch_size=size, group=group, **options)
         found[method] = fitted.scores(queries, reduction="sum" if method == "lissa" else None)
-        if method in ("cg", "trak", "ekfac"):
-            found[f"{method} self"] = fitted.self_influence()
+        if method in ("cg", "trak", "ekfac"):  # with "cg", each of the two batches takes a solve
+            scored = fitted.on((data[0][:7], data[1][:7])) if method == "cg" else fitted
+            found[f"{method} self"] = scored.self_influence()
     sources = {
         "one batch": data,
         "loader": DataLoader(TensorDataset(*data), 6, shuffle=True),

@@ -144,7 +144,7 @@ def test_nothing_is_changed_or_recorded(problem):
 
 
 def test_long_retraining_shows_progress(problem, monkeypatch, capsys):
-    monkeypatch.setattr("fgrad.data.progress.QUIET_SECONDS", 0.0)
+    monkeypatch.setattr("fgrad._dataset.progress.QUIET_SECONDS", 0.0)
     problem.trainer().retrain(problem.subsets, problem.queries)  # into a pipe
     monkeypatch.setattr("sys.stderr.isatty", lambda: True)
     problem.trainer(progress=False).retrain(problem.subsets, problem.queries)

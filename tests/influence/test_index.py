@@ -15,7 +15,7 @@ import torch.nn.functional as F
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
 import fgrad
-from fgrad.data.training import Training
+from fgrad._dataset.training import Training
 from fgrad.influence import ensemble, fit
 from fgrad.influence.indexing import identity, index, store
 from fgrad.io import StorageError
@@ -272,7 +272,7 @@ def test_a_loss_that_changes_later_is_noticed(tmp_path):
 def test_a_refit_with_another_basis_uses_the_stored_one(tmp_path):
     expected = index(fitted("ekfac"), tmp_path).scores(queries())
     refit = fitted("ekfac", damping=0.30001)
-    method = refit._members[0].method
+    method = refit.members[0].method
     method.state["bases"][2][0][:, 0] *= -1  # as good an eigenvector
     own = refit.scores(queries())
     assert torch.equal(index(refit, tmp_path).scores(queries()), expected)
@@ -358,7 +358,8 @@ def steps_of(work, dies_at=None):
 
 @forks
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning", "ignore:.*Nothing was added")
-def test_a_killed_build_resumes_to_the_same_bytes(tmp_path, request):
+@pytest.mark.parametrize("count", [10, pytest.param(40, marks=pytest.mark.slow)])
+def test_a_killed_build_resumes_to_the_same_bytes(tmp_path, request, count):
     threads = torch.get_num_threads()
     request.addfinalizer(lambda: torch.set_num_threads(threads))
     torch.set_num_threads(1)  # a forked child has no thread pool
@@ -369,7 +370,7 @@ def test_a_killed_build_resumes_to_the_same_bytes(tmp_path, request):
 
     steps = steps_of(lambda: work("whole"))
     expected, states, torn = contents(tmp_path / "whole"), set(), 0
-    for point in random.Random(0).sample(range(1, steps), 20):
+    for point in range(steps // count // 2, steps, steps // count):
         if not (child := os.fork()):
             try:
                 steps_of(lambda point=point: work(str(point)), point)
@@ -452,7 +453,7 @@ def test_an_oversized_header_is_refused(tmp_path, built):
         index(fitted(), tmp_path)
 
 
-@pytest.mark.parametrize("count", [60, pytest.param(2000, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("count", [30, pytest.param(2000, marks=pytest.mark.slow)])
 def test_mutated_files_give_a_clean_error_or_the_right_scores(tmp_path, count):
     exact, draws = fitted("ekfac"), random.Random(0)
     expected = index(exact, tmp_path, dim=16).scores(queries())

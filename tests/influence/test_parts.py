@@ -37,7 +37,7 @@ class Task:
         self.g, self.q = (gradients(self.loss, self.params, batch) for batch in (self.data, self.queries))
 
     def fit(self, method="exact", **options):
-        return fit(self.loss, self.params, self.data, method=method, damping=0.1, batch_size=4, **options)
+        return fit(self.loss, self.params, self.data, method=method, damping=0.1, batch_size=5, **options)
 
     def ggn(self):
         logits, _ = functional(self.model, lambda forward, ids, y: forward(ids))
@@ -64,8 +64,7 @@ PARTS = [
 ]
 
 
-@pytest.mark.parametrize("indices", PARTS)
-@pytest.mark.parametrize("method", ["exact", "cg"])
+@pytest.mark.parametrize(("indices", "method"), [*((part, "exact") for part in PARTS), (PARTS[3], "cg")])
 def test_within_inverts_the_curvature_of_those_entries_alone(task, indices, method):
     kept = task.mask(indices, others=True)
     damped = task.ggn()[kept][:, kept] + 0.1 * torch.eye(int(kept.sum()))

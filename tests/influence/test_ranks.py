@@ -57,7 +57,7 @@ def test_every_rank_gets_the_single_process_result_or_the_error(size, alone, tmp
 WAITING_THREAD = """
 import atexit, os, sys, threading
 import torch.distributed as dist
-from fgrad.data.group import Group
+from fgrad._dataset.group import Group
 
 exiting, freed = threading.Event(), threading.Event()
 threading.Thread(target=lambda: (exiting.wait(), freed.set()), daemon=True).start()

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from fgrad.data import progress
+from fgrad._dataset import progress
 from fgrad.influence import fit
 from tests import truth
 

@@ -41,7 +41,7 @@ def test_a_fit_comes_back_with_its_scores(name, tmp_path):
     assert_close(loaded.scores(queries, reduction="sum"), fitted.scores(queries, reduction="sum"), 1e-6)
 
 
-@pytest.mark.parametrize("name", sorted(set(SETTINGS) - {"lissa"}))
+@pytest.mark.parametrize("name", [name for name in SETTINGS if (FIXTURES / f"{name}.safetensors").exists()])
 def test_fits_of_version_1_still_give_their_scores(name):
     params, data, queries = task(name)
     found = load(FIXTURES / f"{name}.safetensors", loss, params, data).scores(queries, reduction="sum")

@@ -74,7 +74,7 @@ def assert_close(found, expected):
 )
 def test_matches_autograd_through_the_loop(problem, optimizer):
     params, data, queries = problem
-    run = unrolled(loss, params, data, optimizer, batches=BATCHES)
+    run = unrolled(loss, params, data, optimizer, batches=BATCHES, smoothing=0)
     assert_close(run.params, train(params, data, optimizer, torch.ones(8)))
     assert_close(run.scores(queries), naive_scores(params, data, optimizer, queries))
 
@@ -83,7 +83,7 @@ def test_matches_finite_differences(problem):
     params, data, queries = problem
     adam, shift = optim.adam(0.05), 1e-6 * torch.randn(8)
     less, more = (each(loss, train(params, data, adam, 1 + s), queries).detach() for s in (-shift, shift))
-    scores = unrolled(loss, params, data, adam, batches=BATCHES).scores(queries)
+    scores = unrolled(loss, params, data, adam, batches=BATCHES, smoothing=0).scores(queries)
     torch.testing.assert_close(scores @ shift, (less - more) / 2, rtol=1e-5, atol=0)
 
 
@@ -160,7 +160,7 @@ def test_memory_limits_change_nothing(problem, monkeypatch):
     monkeypatch.setattr(replay, "CHECKPOINT_BYTES", 0)
     monkeypatch.setattr(module, "ACTIVATION_BYTES", 1)
     monkeypatch.setattr(module, "GROUP_BYTES", 1000)
-    run = unrolled(loss, params, data, adam, batches=BATCHES)
+    run = unrolled(loss, params, data, adam, batches=BATCHES, smoothing=0)
     assert [len(group) for group in run._groups(queries, None, None)] == [2, 1]
     assert_close(run.scores(queries), expected)
     assert_close(run.scores(queries, reduction="mean"), expected.mean(0, keepdim=True))
@@ -367,6 +367,9 @@ class Stream(IterableDataset):
         ({"batches": [[0], [8]]}, IndexError, r"batches\[1\] has the index 8"),
         ({"batches": [[-1]]}, IndexError, "index -1"),
         ({"data": Stream()}, TypeError, "picks examples by index"),
+        ({"smoothing": -1}, ValueError, "smoothing must be finite and at least 0"),
+        ({"smoothing": float("nan")}, ValueError, "smoothing must be finite"),
+        ({"smoothing": True}, TypeError, "smoothing must be a number"),
         ({"params": {}}, ValueError, "params is empty"),
         ({"optimizer": torch.optim.SGD}, TypeError, "one from fgrad.optim"),
         ({"loss": lambda params, x, y: x @ params["a"]}, ValueError, "must be a scalar"),

@@ -235,6 +235,12 @@ def test_left_padding(make, no_float32):
     assert_right(make()[0].double().eval(), causal_batch("left"))
 
 
+@pytest.mark.parametrize("make", [gpt2, bert, llama])
+def test_examples_with_and_without_padding_share_a_pass(make, no_float32):
+    model, batch = make()
+    assert "passes" not in repr(run(*functional(model.eval(), own_loss), (batch,)))
+
+
 def test_chunks(no_float32):
     model, batch = gpt2()
     assert_right(model.double().eval(), batch, chunk_size=3)

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch.autograd.functional import hessian, jacobian
 
 import fgrad
-from fgrad.calls.cumulative import logcumsumexp
+from fgrad._kernels.cumulative import logcumsumexp
 
 pytestmark = pytest.mark.usefixtures("float64")
 

@@ -4,7 +4,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import fgrad
-from fgrad.per_example.terms import Outer
+from fgrad._factors.terms import Outer
 from tests.awkward_models import CASES
 from tests.truth import functional
 

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import fgrad
-from fgrad.per_example.terms import Common, Outer, Rows
+from fgrad._factors.terms import LowRank, Outer, Rows
 from tests.truth import assert_close, assert_function_matches, assert_model_matches, function_loop
 
 pytestmark = pytest.mark.usefixtures("float64")
@@ -108,7 +108,10 @@ def test_weight_decay_is_one_term_and_tables_stay_sparse():
     params = {"table": torch.randn(50, 8), "w": torch.randn(9, 8)}
     each = assert_function_matches(loss, params, (torch.randint(50, (6,)),))
     [(_, block)] = each._blocks
-    assert [{type(term) for term in leaf.terms} for leaf in block.leaves] == [{Rows, Common}, {Outer, Common}]
+    assert [{type(term) for term in leaf.terms} for leaf in block.leaves] == [
+        {Rows, LowRank},
+        {Outer, LowRank},
+    ]
 
 
 def test_a_table_too_large_for_dense_gradients():

@@ -17,6 +17,7 @@ import torch
 import fgrad
 
 jax.config.update("jax_enable_x64", True)
+jax.config.update("jax_disable_most_optimizations", True)  # each program runs once
 pytestmark = pytest.mark.usefixtures("float64")
 
 MATRIX = np.random.default_rng(0).normal(size=(3, 3)) / 2
@@ -187,7 +188,7 @@ def test_each_transform(stack):
 
 
 @pytest.mark.parametrize("stack", list(itertools.product(CORE, repeat=2)), ids=named)
-def test_every_ordered_pair(stack):
+def test_every_ordered_pair(compiled, stack):
     assert_agree(*stack)
 
 
@@ -206,7 +207,7 @@ def test_every_ordered_pair(stack):
     ],
     ids=named,
 )
-def test_the_rest_of_the_toolbox(stack):
+def test_the_rest_of_the_toolbox(compiled, stack):
     assert_agree(*stack)
 
 
@@ -219,6 +220,14 @@ def random_stack(seed):
     return stack if seed < 4 or stack[0] is not jit else [vmap, *stack[1:]]
 
 
-@pytest.mark.parametrize("stack", [random_stack(seed) for seed in range(40)], ids=named)
-def test_random_deeper_stacks(stack):
+@pytest.mark.parametrize("stack", [random_stack(seed) for seed in range(12)], ids=named)
+def test_random_deeper_stacks(compiled, stack):
+    assert_agree(*stack)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "stack", [*itertools.product([jit], CORE), *(random_stack(seed) for seed in range(40))], ids=named
+)
+def test_more_stacks_through_the_compiler(stack):
     assert_agree(*stack)

@@ -9,16 +9,16 @@ import torch
 from torch import Tensor
 
 from fgrad import tree
-from fgrad.data.batches import Data
-from fgrad.data.collated import Collated
-from fgrad.data.training import Loss
+from fgrad._core.results import Loss
+from fgrad._core.trees import map_tensor_leaves, tensor_leaves
+from fgrad._dataset.batches import Data
+from fgrad._dataset.collated import Collated
 from fgrad.errors import tolerating
 from fgrad.per_example.coupling import are_alike, is_total, only_compares_examples
-from fgrad.per_example.engine import Problem
+from fgrad.per_example.engine import GradientPass
 from fgrad.per_example.examples import Examples
 from fgrad.per_example.values import batch_value, keeping_example_axis, per_example_values
 from fgrad.transforms.grad import MarkedCall
-from fgrad.transforms.reverse import tensor_leaves
 from fgrad.transforms.vmap import vmap
 from fgrad.tree.core import Tree, describe
 from fgrad.tree.display import place
@@ -41,25 +41,24 @@ def measure_models(measure: Loss, models: Tree, queries: Data, device: torch.dev
 
 def _of_batch(measure: Loss, models: Tree, queries: Examples) -> Tensor:
     """A query is a batch of one, unless the measure only compares queries."""
-    first = MarkedCall((tree.map(lambda x: x[0] if isinstance(x, Tensor) else x, models),), {})
+    first = MarkedCall((map_tensor_leaves(lambda x: x[0], models),), {})
     measure = keeping_example_axis(measure, first, queries)
 
     def of_row(params: Tree, row: tuple[Any, ...]) -> Tensor:
-        return measure(params, *tree.map(lambda x: x[None] if isinstance(x, Tensor) else x, row))
+        return measure(params, *map_tensor_leaves(lambda x: x[None], row))
 
     if isinstance(queries, Collated):
         calls = [MarkedCall((model,), {}) for model in tree.unstack(models)]
         values = torch.stack([per_example_values(measure, call, call.marked, queries) for call in calls])
     else:
         values = vmap(vmap(of_row, (None, 0)), (0, None))(models, only_tensors(queries.whole(), "queries"))
-    compares = False
+    gradient_pass, compares = GradientPass(measure, first), False
     if queries.size > 1 and are_alike(values[0]):
         with tolerating():  # it may have no gradient
-            problem = Problem(measure, False, first, queries)
-            compares = only_compares_examples(problem, problem.block(range(queries.size)))
+            compares = only_compares_examples(gradient_pass, queries, gradient_pass(queries))
     if not compares:
         return values
-    adds_up = is_total(lambda rows: problem.ordinary(rows)[2], queries.size)
+    adds_up = is_total(lambda rows: gradient_pass.ordinary(queries, rows)[1], queries.size)
     weights = (1, 1) if adds_up else (queries.size, queries.size - 1)
     return torch.stack(
         [_added(measure, MarkedCall((m,), {}), queries, *weights) for m in tree.unstack(models)]

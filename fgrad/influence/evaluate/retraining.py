@@ -6,6 +6,7 @@ N training examples, Q queries, M subsets, S seeds for each subset, C models tha
 from __future__ import annotations
 
 import itertools
+import operator
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -13,21 +14,23 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fgrad import _torch, optim, random, tree
-from fgrad.data.batches import Data
-from fgrad.data.checksums import checksum
-from fgrad.data.collated import Collated
-from fgrad.data.forms import float_type
-from fgrad.data.progress import Progress
-from fgrad.data.training import Loss
-from fgrad.data.watch import DataWatch, FunctionWatch, LossWatch, one_call
+from fgrad import optim, random, tree
+from fgrad._core.arguments import check_callable, check_count, require_counts
+from fgrad._core.indices import chunks
+from fgrad._core.results import Loss
+from fgrad._core.trees import map_tensor_leaves, tensor_leaves
+from fgrad._dataset.batches import Data
+from fgrad._dataset.checksums import checksum
+from fgrad._dataset.collated import Collated
+from fgrad._dataset.group import Group
+from fgrad._dataset.progress import Progress
+from fgrad._dataset.training import Training
+from fgrad._dataset.watch import DataWatch, FunctionWatch, one_call
+from fgrad.errors import ChangedError
 from fgrad.influence.evaluate.arguments import as_booleans, as_tensor, key_or_default
 from fgrad.influence.evaluate.measuring import measure_models, only_tensors
 from fgrad.per_example.examples import Examples
-from fgrad.transforms.axes import check_count, chunks, require_counts
-from fgrad.transforms.grad import MarkedCall, check_callable, grad
-from fgrad.transforms.reverse import autocast_settings
-from fgrad.transforms.snapshot import ChangedError, Snapshot
+from fgrad.transforms.grad import grad
 from fgrad.transforms.vmap import vmap
 from fgrad.tree.core import Tree, describe
 from fgrad.tree.display import counted
@@ -103,7 +106,6 @@ class Trainer:
         batch_size: int | None = None,
         progress: bool = True,
     ) -> None:
-        check_callable(loss)
         require_counts(epochs=epochs)
         check_count("batch_size", batch_size)
         if not isinstance(optimizer, optim.GradientTransformation):
@@ -112,38 +114,29 @@ class Trainer:
             )
         if isinstance(init, torch.nn.Module):
             raise TypeError("init is a module. Pass the params that fgrad.nn.make_functional gives for it.")
-        snapshot, update = Snapshot(loss), FunctionWatch(optimizer.update, "the optimizer")
-        self._loss, self._optimizer, self._update = snapshot.function, optimizer, update.function
-        self._watches: list[FunctionWatch | DataWatch | LossWatch] = [update]
+        self._optimizer, self._update = optimizer, FunctionWatch(optimizer.update, "the optimizer")
+        self._watches: list[FunctionWatch | DataWatch] = [self._update]
+        self._epochs, self._batch_size = epochs, batch_size
         if callable(init):
             self._watches.append(watch := FunctionWatch(init, "init"))
             self._init = watch.function
+            init = tree.unstack(self._initial(random.key(0)[None]))[0]
         else:
-            self._init = tree.map(lambda x: x.detach().clone() if isinstance(x, Tensor) else x, init)
-        self._epochs, self._batch_size, self._progress = epochs, batch_size, progress
-        tensors = _tensors_in(initial := self._initial(random.key(0)[None]))
-        if not tensors:
+            self._init = map_tensor_leaves(lambda tensor: tensor.detach().clone(), init)
+        if not (tensors := tensor_leaves(init)):
             raise ValueError("init gives no tensors. Select at least one, as with trainable=.")
+        self._training = training = Training(loss, init, data, sys.maxsize, 0, progress, Group())
         self._device, self._params_bytes = tensors[0].device, sum(tensor.nbytes for tensor in tensors)
-        self._dtype = float_type(tensors)
-        self._source = Data(data, "data", 0, sys.maxsize, self._dtype)
-        self._examples = _in_memory(self._source).to(self._device)
-        self._sampling = sampling = self._source.sampling
+        self._examples = _in_memory(training.data).to(self._device)
+        self._sampling = sampling = training.data.sampling
         self._size = sampling.length
         self._positions = sampling.placed(torch.arange(sampling.size, device=self._device))
         self._is_drawn = sampling.placed(torch.ones(sampling.size, dtype=torch.bool))
         self._data = (
             None if isinstance(self._examples, Collated) else only_tensors(self._examples.whole(), "data")
         )
-        self._loss_watch = LossWatch(
-            snapshot,
-            self._loss,
-            MarkedCall((tree.unstack(initial)[0],), {}),
-            set(map(_torch.storage_key, _tensors_in(init))),
-            self._examples,
-            bool(autocast_settings()) or any(tensor.itemsize < 4 for tensor in tensors),
-        )
-        self._watches += [self._loss_watch, DataWatch(self._examples.tensors)]
+        training.start_watching(self._examples)
+        self._watches.append(DataWatch(self._examples.tensors))
         self._items_checksum = self._checksum_of_items()
 
     @one_call()
@@ -157,7 +150,7 @@ class Trainer:
         """
         self._check_unchanged()
         kept = self._one_subset(subset)
-        with Progress("training", int(kept.sum()) * self._epochs, self._progress) as progress:
+        with Progress("training", int(kept.sum()) * self._epochs, self._training.shows_progress) as progress:
             return tree.unstack(self._train(kept, key_or_default(key)[None], progress, 0))[0]
 
     @one_call()
@@ -187,19 +180,23 @@ class Trainer:
         """
         self._check_unchanged()
         kept = self._checked(as_booleans("subsets", subsets, "(M, N)", 2), "subsets")
-        queries = self._source.completed(queries, "queries", measure is not None)
-        measure = self._loss if (own := self._loss_watch.as_measure(measure)) is None else own
+        training = self._training
+        queries = training.data.completed(queries, "queries", measure is not None)
+        own = training.watch.as_measure(measure) if training.watch else measure
+        measure = training.loss if own is None else own
         check_callable(measure)
         require_counts(seeds=seeds)
         check_count("chunk_size", chunk_size)
         # Batches of the training's size make measuring take no more memory than a step.
-        batches = Data(queries, "queries", 0, self._batch_size or self._size, self._dtype)
+        batches = Data(queries, "queries", 0, self._batch_size or self._size, training.space.dtype.to_real())
         key = key_or_default(key)
         # A fault in the measure should show now, not after the first training.
         measure_models(measure, self._initial(key[None]), batches, self._device)
         results: dict[tuple[int, int], Tensor] = {}
         done = 0
-        with Progress("retraining", int(kept.sum()) * seeds * self._epochs, self._progress) as progress:
+        with Progress(
+            "retraining", int(kept.sum()) * seeds * self._epochs, self._training.shows_progress
+        ) as progress:
             for models in self._chunks(kept, seeds, chunk_size):
                 keys = [random.fold_in(key, seed) for _, seed in models]
                 if not paired:
@@ -235,6 +232,7 @@ class Trainer:
         return f"Trainer({examples}, {epochs} in {batches})"
 
     def _check_unchanged(self) -> None:
+        self._training.check_unchanged()
         for watch in self._watches:
             watch.check()
         if self._checksum_of_items() != self._items_checksum:
@@ -269,7 +267,7 @@ class Trainer:
         sizes = kept.sum(1)
         if self._data is None or self._sampling.visits is not None:  # then no two are known to
             chunk_size = 1
-        example_bytes = sum(tensor.nbytes for tensor in _tensors_in(self._data)) // self._sampling.size
+        example_bytes = sum(tensor.nbytes for tensor in tensor_leaves(self._data)) // self._sampling.size
         for size in sizes.unique().tolist():
             models = list(itertools.product((sizes == size).nonzero()[:, 0].tolist(), range(seeds)))
             model_bytes = self._params_bytes + example_bytes * min(self._batch_size or size, size)
@@ -281,7 +279,7 @@ class Trainer:
             return self._init(random.split(key)[0]) if callable(self._init) else self._init
 
         # Autograd would otherwise record every step.
-        return tree.map(lambda x: x.detach() if isinstance(x, Tensor) else x, vmap(one)(keys))
+        return map_tensor_leaves(Tensor.detach, vmap(one)(keys))
 
     def _batches(self, kept: Tensor, keys: Tensor) -> Iterator[Tensor]:
         """Each step's example indices, `(C, B)`."""
@@ -298,17 +296,17 @@ class Trainer:
             else:
                 order = vmap(shuffled, in_axes=(0, None))(keys, epoch).cpu()
             order = order[kept.gather(1, order)].reshape(len(kept), -1)
-            loader, size = self._source.loader, self._batch_size
+            loader, size = self._training.data.loader, self._batch_size
             if loader and loader.drops_last and size and size == loader.own_batch_size:
                 order = order[:, : max(order.shape[1] // size, 1) * size]
             if order.numel():
                 yield from order.to(self._device).split(self._batch_size or order.shape[1], 1)
 
     def _train(self, kept: Tensor, keys: Tensor, progress: Progress, done: int) -> Tree:
-        gradient = grad(self._loss)
+        gradient = grad(self._training.loss)
 
         def step(params: Tree, state: Tree, batch: tuple[Any, ...]) -> tuple[Tree, Tree]:
-            updates, state = self._update(gradient(params, *batch), state, params)
+            updates, state = self._update.function(gradient(params, *batch), state, params)
             return optim.apply_updates(params, updates), state
 
         mapped = vmap(step)
@@ -318,12 +316,13 @@ class Trainer:
             for indices in self._batches(kept, keys):
                 positions = self._positions[indices]
                 if self._data is not None:
-                    params, state = mapped(params, state, _rows(self._data, positions))
-                else:
-                    params, state = tree.map(lambda x: x[0] if isinstance(x, Tensor) else x, (params, state))
-                    params, state = tree.stack(
-                        [step(params, state, self._examples.part(positions[0].tolist()).whole())]
+                    params, state = mapped(
+                        params, state, map_tensor_leaves(operator.itemgetter(positions), self._data)
                     )
+                else:
+                    batch = self._examples.part(positions[0].tolist()).whole()
+                    alone = map_tensor_leaves(operator.itemgetter(0), (params, state))
+                    params, state = tree.stack([step(alone[0], alone[1], batch)])
                 done += indices.numel()
                 progress.reach(done)
         return params
@@ -337,14 +336,6 @@ def _check_measured(measured: Tensor, models: list[tuple[int, int]]) -> None:
             f"{float(measured[model, query])} on query {query}. If training diverged, lower the learning "
             "rate; else look for NaN or inf in the data and that query."
         )
-
-
-def _tensors_in(values: Tree) -> list[Tensor]:
-    return [leaf for leaf in tree.leaves(values) if isinstance(leaf, Tensor)]
-
-
-def _rows(data: tuple[Any, ...], indices: Tensor) -> Any:
-    return tree.map(lambda x: x[indices] if isinstance(x, Tensor) else x, data)
 
 
 def _in_memory(data: Data) -> Examples:

@@ -7,7 +7,7 @@ import itertools
 import torch
 from torch import Tensor
 
-from fgrad.data.training import Training
+from fgrad._dataset.training import Training
 from fgrad.influence.indexing.features import Features
 from fgrad.influence.indexing.store import Part, Shard, Store
 
@@ -32,7 +32,7 @@ def build(store: Store, features: Features, training: Training, part: Part) -> S
         # Batches are cut only at the shards' ends, so a row's rounding does not depend on who computes it.
         while shard and shard.start < stop:
             first, last = max(shard.start, batch.start), min(shard.start + shard.size, stop)
-            piece = training.part(batch, range(first - batch.start, last - batch.start))
+            piece = batch.part(range(first - batch.start, last - batch.start))
             rows[first - shard.start : last - shard.start] = features.rows(piece, store.has_self_scores)
             if last < shard.start + shard.size:
                 break
@@ -55,8 +55,6 @@ def _sampled(store: Store, features: Features, training: Training, shard: Shard,
         indices = training.data.sampling.indices(range(start, start + examples.size))
         for is_own, run in itertools.groupby(range(examples.size), [i in own for i in indices].__getitem__):
             if is_own and (places := list(run)):
-                found = features.rows(
-                    training.part(batch, range(places[0], places[-1] + 1)), store.has_self_scores
-                )
+                found = features.rows(batch.part(range(places[0], places[-1] + 1)), store.has_self_scores)
                 rows[[indices[place] - shard.start for place in places]] = found.to(rows)
     return rows

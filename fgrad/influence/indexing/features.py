@@ -9,24 +9,23 @@ import torch
 from torch import Tensor
 
 from fgrad import random
-from fgrad.data.gradients import Gradients
-from fgrad.data.space import Space
-from fgrad.data.training import Batch
-from fgrad.influence.fitted import Member
+from fgrad._dataset.gradients import Gradients, are_finite
+from fgrad._dataset.passes import Batch
+from fgrad._dataset.space import Space
+from fgrad._factors.leaf import LeafGrads, TensorSpec, add_up
+from fgrad._factors.projection import Sketch
+from fgrad._factors.terms import Dense
+from fgrad.influence.members import Member
 from fgrad.influence.methods import Inverse, Method
 from fgrad.influence.methods.base import Embed
-from fgrad.per_example.leaf import LeafGrads, Outline, add_up
-from fgrad.per_example.projection import Sketch
-from fgrad.per_example.terms import Dense
 
 
 def check_methods(members: Sequence[Member]) -> None:
     for method in (member.method for member in members):
         if type(method).embedding is Method.embedding:
             raise ValueError(
-                f'method="{method.NAME}" reads the training data again for each gradient that it '
-                'preconditions, so it cannot fill an index. Fit with method="ekfac", or under the Hessian '
-                'with "arnoldi".'
+                f'method="{method.NAME}" gives no fixed row for each gradient, so it cannot fill an index. '
+                'Fit with method="ekfac", or under the Hessian with "arnoldi".'
             )
 
 
@@ -40,19 +39,19 @@ class Projection:
         if isinstance(vectors, Tensor):
             if vectors.shape[1] <= self._dim:
                 return vectors
-            outline = Outline((vectors.shape[1],), vectors.dtype, vectors.device)
-            leaf = LeafGrads(outline, len(vectors), [Dense.of(vectors)])
-            return Sketch(self._key, "", outline, self._dim)(leaf)
+            spec = TensorSpec((vectors.shape[1],), vectors.dtype, vectors.device)
+            leaf = LeafGrads(spec, len(vectors), [Dense.of(vectors)])
+            return Sketch(self._key, "", spec, self._dim)(leaf)
         if self._space.size <= self._dim:
             # `vectors.dense()` would round gradients that were widened on purpose.
-            flat = (leaf.dense().reshape(leaf.size, leaf.outline.count) for leaf in vectors.leaves)
+            flat = (leaf.dense().reshape(leaf.size, leaf.spec.count) for leaf in vectors.leaves)
             return torch.cat([part.to(self._space.device) for part in flat], 1)
         return vectors.total(map(Sketch.__call__, self._sketches, vectors.leaves))
 
     @functools.cached_property
     def _sketches(self) -> list[Sketch]:
-        pairs = zip(self._space.names, self._space.outlines, strict=True)
-        return [Sketch(self._key, name, outline, self._dim) for name, outline in pairs]
+        pairs = zip(self._space.names, self._space.specs, strict=True)
+        return [Sketch(self._key, name, spec, self._dim) for name, spec in pairs]
 
 
 class Features:
@@ -74,12 +73,12 @@ class Features:
 
     def widths(self, batch: Batch) -> list[int]:
         """Of each member's part of a row."""
-        return [part.shape[1] for part in self._shares(batch)]
+        return [part.shape[1] for part in self._parts([m.scored.of_loss(batch) for m in self.members])]
 
     def rows(self, batch: Batch, with_self_scores: bool) -> Tensor:
         """Of training examples. Only for a plain mean does a row tell its own self-influence."""
         if not with_self_scores:
-            return torch.cat(self._shares(batch), 1)
+            return torch.cat(self._parts([member.scored.of_loss(batch) for member in self.members]), 1)
         parts, scores = [], []
         for member, embed, unit in zip(self.members, self._embeddings, self._units, strict=True):
             member.scored.check_unchanged()
@@ -90,9 +89,6 @@ class Features:
             parts.append(torch.cat(rows))
             scores.append(torch.cat(products) * unit)
         return torch.cat([*parts, add_up(scores)[:, None]], 1)
-
-    def _shares(self, batch: Batch) -> list[Tensor]:
-        return self._parts([member.scored.of_loss(batch) for member in self.members])
 
     def of_queries(self, gradients: Sequence[Gradients]) -> Tensor:
         """(Q, width), with the members' weights and units."""
@@ -111,6 +107,6 @@ class Features:
         if part.is_complex():
             part = torch.view_as_real(part.resolve_conj()).flatten(1)
         part = part.to(self.device, self.dtype)
-        if not part.sum().isfinite():
+        if not are_finite(part):
             batch.require_finite(part.T)
         return part

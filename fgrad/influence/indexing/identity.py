@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -10,11 +9,12 @@ from typing import Any, NoReturn
 
 from torch import Tensor
 
-from fgrad.data import fingerprint, identity
-from fgrad.data.training import Batch, Training
-from fgrad.influence import storing
-from fgrad.influence.fitted import Member
+from fgrad._dataset import fingerprint, identity
+from fgrad._dataset.passes import Batch
+from fgrad._dataset.training import Training
+from fgrad.influence import loading, saving
 from fgrad.influence.indexing.store import Part
+from fgrad.influence.members import Member
 from fgrad.influence.methods import METHODS, Inverse
 from fgrad.influence.methods.base import placed
 
@@ -30,24 +30,9 @@ def part_of(members: Sequence[Member], training: Training, digest: str) -> Part:
     """`digest` is of the examples. Where they interact, the same ones in other batches are other data."""
     for member in members:
         if sizes := identity.batch_sizes(member.scored.beside(training)):
-            digest = hashlib.blake2b(f"{digest} {sizes}".encode(), digest_size=16).hexdigest()
+            digest = fingerprint.hasher(f"{digest} {sizes}".encode()).hexdigest()
             break
     return Part(training.data.length or training.size, digest)
-
-
-def describe(members: Sequence[Member], dim: int, seed: int) -> dict[str, Any]:
-    """All that takes no pass over the data."""
-    entries = [
-        {
-            "settings": storing.settings(member),
-            "automatic": member.method.automatic,
-            "selection": fingerprint.of_selection(member.scored),
-            "weights": fingerprint.of_params(member.scored),
-            "state": member.method.portable_state(),
-        }
-        for member in members
-    ]
-    return {"dim": dim, "seed": seed, "members": entries}
 
 
 def describe_data(members: Sequence[Member]) -> dict[str, Any]:
@@ -97,8 +82,8 @@ def with_objectives(members: Sequence[Member], stored: Mapping[str, Any]) -> lis
 
 
 def _as_stored(training: Training, entry: Mapping[str, Any]) -> Training:
-    if storing.is_of_format_1(entry) and identity.kind(training) != "plain":
-        return storing.as_in_format_1(training, is_plain=False)
+    if saving.is_of_format_1(entry) and training.objective.kind != "plain":
+        return saving.as_in_format_1(training, is_plain=False)
     return training
 
 
@@ -115,11 +100,11 @@ def restored(folder: Path, members: Sequence[Member], stored: Mapping[str, Any])
         if isinstance(method := member.method, Inverse):
             given, origin = entry["settings"], method.training.origin
             training = _as_stored(origin, entry)
-            is_alike = (given["method"], given["curvature"]) == (method.NAME, method.matrix._name)
+            is_alike = (given["method"], given["curvature"]) == (method.NAME, method.matrix.NAME)
             if is_alike and training is origin:
                 method = method.restored(placed(entry["state"], method.space.device), given["damping"])
             else:
-                method = storing.restored(folder, entry, training)
+                method = loading.restored(folder, entry, training)
         found.append(member._replace(method=method))
     return found
 
@@ -129,7 +114,7 @@ def samples(training: Training) -> list[Batch]:
     for batch in training.batches("samples", training.data):
         stop = batch.start + batch.examples.size
         rows = [index - batch.start for index in SAMPLES if batch.start <= index < stop]
-        found += [training.part(batch, range(row, row + 1)) for row in rows]
+        found += [batch.part(range(row, row + 1)) for row in rows]
         if stop > SAMPLES[-1]:
             break
     return found

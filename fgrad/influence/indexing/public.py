@@ -13,22 +13,23 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fgrad.data import fingerprint
-from fgrad.data.entry import joint, numerical
-from fgrad.data.group import Group
-from fgrad.data.training import Loss
+from fgrad._core.arguments import require_counts
+from fgrad._core.results import Loss
+from fgrad._dataset import fingerprint
+from fgrad._dataset.entry import joint, numerical
+from fgrad._dataset.sampling import Sampling
+from fgrad._factors.memory import pieces
 from fgrad.errors import warn
-from fgrad.influence import storing
-from fgrad.influence.fitted import Fitted, Member
+from fgrad.influence import saving
+from fgrad.influence.fitted import Fitted
 from fgrad.influence.indexing import identity
 from fgrad.influence.indexing.building import build
 from fgrad.influence.indexing.features import Features, check_methods
 from fgrad.influence.indexing.store import MANIFEST, Store, holds_index, locked
-from fgrad.influence.queries import Reduction, as_one, check_reduction
-from fgrad.influence.ranking import TopK, best_of, check_k, merged
+from fgrad.influence.members import Member
+from fgrad.influence.queries import Reduction, gradients_of
+from fgrad.influence.questions import Columns, Scorer
 from fgrad.io import StorageError
-from fgrad.per_example.memory import pieces
-from fgrad.transforms.axes import require_counts
 from fgrad.tree.core import describe
 from fgrad.tree.display import counted
 
@@ -49,11 +50,12 @@ def index(fitted: Fitted, path: str | os.PathLike[str], *, dim: int = 4096, seed
     """
     if not isinstance(fitted, Fitted):
         raise TypeError(f"index takes a result of fgrad.influence.fit, but got {describe(fitted)}.")
-    members, training = fitted._members, fitted._members[0].scored
+    members, training = fitted.members, fitted.members[0].scored
     group = training.group
     with group.jointly(), contextlib.ExitStack() as stack:
         require_counts(dim=dim)
-        now = identity.describe(members, int(dim), operator.index(seed))
+        now: dict[str, Any] = {"dim": int(dim), "seed": operator.index(seed)}
+        now["members"] = list(map(saving.describe, members))
         check_methods(members)
         folder = Path(path).absolute()
         # A finished index is only read, so it needs no lock and may lie on a read-only disk.
@@ -86,7 +88,7 @@ def index(fitted: Fitted, path: str | os.PathLike[str], *, dim: int = 4096, seed
 def _create(folder: Path, members: Sequence[Member], now: dict[str, Any]) -> None:
     features, training = Features(members, now["dim"], now["seed"]), members[0].scored
     for member, entry in zip(members, now["members"], strict=True):
-        entry["loss"] = storing.of_loss(member.scored)
+        entry["loss"] = saving.of_loss(member.scored)
     widths = features.widths(training.first())
     if training.group.rank == 0:
         has_self_scores = any(entry["loss"]["objective"] != "plain" for entry in now["members"])
@@ -95,10 +97,10 @@ def _create(folder: Path, members: Sequence[Member], now: dict[str, Any]) -> Non
     training.group.barrier()
 
 
-class Index:
+class Index(Scorer):
     """Scores of the N examples whose rows are stored in a folder. Made by `index`.
 
-    Queries, `measure` and `reduction` are as for `Fitted`, and scores have the same unit.
+    Scores have the unit of the fit.
 
     >>> import tempfile
     >>> fitted = fgrad.influence.fit(lambda w, x: x[0] @ w, torch.ones(3), torch.eye(3), method="dot")
@@ -110,47 +112,7 @@ class Index:
     def __init__(self, store: Store, features: Features) -> None:
         self._store, self._features = store, features
         self._training = features.members[0].scored
-
-    @property
-    def _group(self) -> Group:
-        return self._training.group
-
-    @joint
-    def scores(self, queries: Any, measure: Loss | None = None, *, reduction: Reduction = None) -> Tensor:
-        """Each stored example's score for each query, `(Q, N)`.
-
-        >>> import tempfile
-        >>> fitted = fgrad.influence.fit(lambda w, x: x[0] @ w, torch.ones(2), torch.eye(2), method="dot")
-        >>> with tempfile.TemporaryDirectory() as folder:
-        ...     fgrad.influence.index(fitted, folder).scores(torch.ones(3, 2), reduction="sum")
-        tensor([[3., 3.]])
-        """
-        vectors = self._vectors(queries, measure, reduction)
-        return self._joined(self._columns(vectors), len(vectors))
-
-    @joint
-    def top_k(
-        self,
-        queries: Any,
-        k: int,
-        measure: Loss | None = None,
-        *,
-        largest: bool = True,
-        reduction: Reduction = None,
-    ) -> TopK:
-        """Each query's `k` highest scores and their indices, both `(Q, k)`. Every stored row is compared.
-
-        With `largest=False`, the lowest. Equal scores go by index. The memory does not grow with N.
-
-        >>> import tempfile
-        >>> fitted = fgrad.influence.fit(lambda w, x: x[0] @ w, torch.ones(3), torch.eye(3), method="dot")
-        >>> with tempfile.TemporaryDirectory() as folder:
-        ...     fgrad.influence.index(fitted, folder).top_k(torch.tensor([[5.0, 3.0, 7.0]]), k=2)
-        TopK(values=tensor([[7., 5.]]), indices=tensor([[2, 0]]))
-        """
-        check_k(k, len(self))
-        best = best_of(self._columns(self._vectors(queries, measure, reduction)), k, largest)
-        return merged(best, self._group, k, largest, self._features.device)
+        self._group = self._training.group
 
     @joint
     def self_influence(self) -> Tensor:
@@ -168,8 +130,8 @@ class Index:
         def of_rows(rows: Tensor) -> Tensor:
             return rows[:, -1] if self._store.has_self_scores else rows.square() @ units
 
-        columns = ((start, _finite(of_rows(rows)[None], start)) for start, rows in self._rows())
-        return self._joined(columns, 1)[0]
+        parts = ((start, _finite(of_rows(rows)[None], start)) for start, rows in self._rows())
+        return self._matrix([Columns(units.new_empty(1, 0), parts)])[0]
 
     @joint
     def append(self, data: Any) -> range:
@@ -226,15 +188,16 @@ class Index:
             )
         return store
 
-    def _vectors(self, queries: Any, measure: Loss | None, reduction: Reduction) -> Tensor:
-        """(Q, width)"""
-        check_reduction(reduction)
-        members = self._features.members
-        batches = zip(*(member.scored.of_queries(queries, measure) for member in members), strict=True)
-        if reduction:
-            # Before any features, since those of "cos" are not linear.
-            return self._features.of_queries(as_one(batches, reduction))
-        return torch.cat(list(map(self._features.of_queries, batches)))
+    @property
+    def _sampling(self) -> Sampling:
+        return Sampling(len(self))
+
+    def _columns(self, queries: Any, measure: Loss | None, reduction: Reduction) -> Iterator[Columns]:
+        batches = gradients_of(
+            [member.scored for member in self._features.members], queries, measure, reduction
+        )
+        vectors = torch.cat(list(map(self._features.of_queries, batches)))
+        yield Columns(vectors[:, :0], self._products(vectors))
 
     def _rows(self) -> Iterator[tuple[int, Tensor]]:
         """This rank's shards, after the index of their first row."""
@@ -243,19 +206,11 @@ class Index:
         ):
             yield start, self._store.read(shard).to(self._features.device)
 
-    def _columns(self, vectors: Tensor) -> Iterator[tuple[int, Tensor]]:
+    def _products(self, vectors: Tensor) -> Iterator[tuple[int, Tensor]]:
         for start, rows in self._rows():
             for part in pieces(len(rows), len(vectors), rows.device):
-                yield (
-                    start + part.start,
-                    _finite(vectors @ rows[part, : vectors.shape[1]].T, start + part.start),
-                )
-
-    def _joined(self, columns: Iterator[tuple[int, Tensor]], count: int) -> Tensor:
-        whole = torch.zeros(count, len(self), dtype=self._store.dtype, device=self._features.device)
-        for start, scores in columns:
-            whole[:, start : start + scores.shape[1]] = scores
-        return self._group.sum(whole)
+                first = start + part.start
+                yield first, _finite(vectors @ rows[part, : vectors.shape[1]].T, first)
 
 
 def _finite(scores: Tensor, start: int) -> Tensor:

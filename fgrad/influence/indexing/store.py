@@ -72,7 +72,7 @@ class Store:
         most = max(min(MAX_SHARD_ROWS, MAX_SHARD_BYTES // max(sum(widths) * dtype.itemsize, 1)), 1)
         # A power of two, so that the usual batches need no cutting.
         shard_size = 2 ** (most.bit_length() - 1)
-        cls(folder, _digest_of(folder / FIT), widths, dtype, shard_size, [], VERSION, has_self_scores)._save()
+        cls(folder, _digest_of(folder / FIT), widths, dtype, shard_size, [], VERSION, has_self_scores).save()
 
     @classmethod
     def open(cls, folder: Path) -> Store:
@@ -138,7 +138,7 @@ class Store:
     def finish(self, part: Part) -> None:
         for shard in self.shards(part):  # other ranks may have written to a disk of their own
             self._check_size(shard, _size_of(self.folder / shard.name))
-        replace(self, parts=[*self.parts, part])._save()
+        replace(self, parts=[*self.parts, part]).save()
 
     def write(self, shard: Shard, rows: Tensor) -> None:
         assert rows.shape == (shard.size, self.width)
@@ -179,7 +179,7 @@ class Store:
                 f"{self.folder / shard.name} should have {expected:,} bytes, but has {size:,}. {_REMEDY}"
             )
 
-    def _save(self) -> None:
+    def save(self) -> None:
         manifest = {
             "kind": _KIND,
             "version": self.version,

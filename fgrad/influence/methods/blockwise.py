@@ -3,21 +3,22 @@
 from __future__ import annotations
 
 import bisect
-import dataclasses
 import functools
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
+from fgrad._dataset.gradients import Gradients
+from fgrad._dataset.space import Picks
+from fgrad._factors.leaf import LeafGrads
+from fgrad._factors.terms import Dense, LowRank, Outer, Rows, Term
 from fgrad._torch import devices
-from fgrad.curvature.kronecker import Basis, Kronecker, needed_bytes
+from fgrad.curvature.blocks import Blocks, fit_blocks
+from fgrad.curvature.kronecker import Basis, needed_bytes
 from fgrad.curvature.matrix import check_amount
-from fgrad.data.gradients import Gradients
-from fgrad.data.space import Picks
-from fgrad.influence.methods.base import Embed, Inverse, Plain, Probe, Project, State, in_pieces
-from fgrad.per_example.leaf import LeafGrads
-from fgrad.per_example.terms import Common, Dense, Outer, Rows, Term
+from fgrad.influence.methods.base import Embed, Plain, Probe, Project, State
+from fgrad.influence.methods.inverse import Inverse, in_pieces
 from fgrad.tree.display import Table
 
 # Beyond these, looking for a low rank costs more than it is likely to save.
@@ -31,36 +32,34 @@ class Ekfac(Inverse):
     DAMPING_SHARE = 0.003
     RESOLVES_FLAT = True
     TAKES_HESSIAN = False
+    STANDS_ALONE = True
 
     def needed_bytes(self) -> int:
-        return needed_bytes(self.space.outlines) + super().needed_bytes()
+        return needed_bytes(self.space.specs) + super().needed_bytes()
 
     def largest(self) -> float:
-        return float(self.blocks._values.max())
+        return float(self.blocks.values.max())
 
     def prepare(self) -> State:
-        given = self.options["tolerance"]
-        tolerance = check_amount(
-            "tolerance", 0.01 * (self.space.dtype != torch.float64) if given is None else given
-        )
-        inverses = self.space.split(self.blocks._inverse(self.damping)[None])
-        leaves = self.training.of_loss(self.training.first()).leaves
+        given, default = self.options["tolerance"], 0.01 * (self.space.dtype != torch.float64)
+        tolerance = check_amount("tolerance", default if given is None else given)
+        inverses = self.space.split(self.blocks.inverse_values(self.damping)[None])
         low_rank = [
             _low_rank(inverse.reshape(len(inverse[0]), -1), tolerance) if _positions(leaf) == 1 else None
-            for leaf, inverse in zip(leaves, inverses, strict=True)
+            for leaf, inverse in zip(self.example.leaves, inverses, strict=True)
         ]
-        return self.blocks._state() | {"low_rank": low_rank}
+        return self.blocks.state() | {"low_rank": low_rank}
 
     @functools.cached_property
-    def blocks(self) -> Kronecker:
+    def blocks(self) -> Blocks:
         if self.state:
-            return Kronecker._of_state(self.training, self.state)
-        return self.matrix.ekfac(self.options["samples"])
+            return Blocks.of_state(self.matrix, self.state)
+        return fit_blocks(self.squares, self.options["samples"])
 
     @functools.cached_property
     def inverses(self) -> list[Tensor]:
         """(1, *shape) for each leaf, in its basis."""
-        exact = self.space.split(self.blocks._inverse(self.damping)[None])
+        exact = self.space.split(self.blocks.inverse_values(self.damping)[None])
         return [
             inverse if sides is None else (sides[0].T @ sides[1]).reshape(inverse.shape)
             for inverse, sides in zip(exact, self.state["low_rank"], strict=True)
@@ -68,7 +67,7 @@ class Ekfac(Inverse):
 
     def probe(self, queries: Gradients) -> Probe:
         leaves, pending = [], []
-        parts = zip(queries.leaves, self.blocks._bases, self.inverses, self.state["low_rank"], strict=True)
+        parts = zip(queries.leaves, self.blocks.bases, self.inverses, self.state["low_rank"], strict=True)
         for leaf, basis, inverse, sides in parts:
             rotated = basis.rotated(leaf)
             if sides is not None and _positions(leaf) == 1:
@@ -76,39 +75,39 @@ class Ekfac(Inverse):
             else:
                 scaled, stays = rotated.copy().mul_(inverse), self._is_cheaper_rotated(leaf, basis)
                 terms = [Dense.of(scaled if stays else basis.leave(scaled))]
-            leaves.append(LeafGrads(leaf.outline, leaf.size, terms))
-            pending.append(basis if stays else Basis(leaf.outline))
+            leaves.append(LeafGrads(leaf.spec, leaf.size, terms))
+            pending.append(basis if stays else Basis(leaf.spec))
         return _Rotated(queries.with_leaves(leaves), pending)
 
     def _is_cheaper_rotated(self, leaf: LeafGrads, basis: Basis) -> bool:
         """Whether to turn the factors of all training examples, rather than the queries back."""
         sides = [len(side) for side in (basis.left, basis.right) if side is not None]
         turning = self.training.size * _positions(leaf) * sum(n * n for n in sides)
-        return 0 < turning < leaf.size * leaf.outline.count * sum(sides)
+        return 0 < turning < leaf.size * leaf.spec.count * sum(sides)
 
     def self_products(self, batch: Gradients) -> Tensor:
-        parts = zip(batch.leaves, self.blocks._bases, self.inverses, strict=True)
+        parts = zip(batch.leaves, self.blocks.bases, self.inverses, strict=True)
         return batch.total(
             _weighted_square_norms(basis.rotated(leaf), inverse) for leaf, basis, inverse in parts
         )
 
     def embedding(self, project: Project) -> Embed:
-        bases, roots = self.blocks._bases, [inverse.sqrt() for inverse in self.inverses]
+        bases, roots = self.blocks.bases, [inverse.sqrt() for inverse in self.inverses]
 
         def whiten(leaf: LeafGrads, basis: Basis, root: Tensor) -> LeafGrads:
-            return LeafGrads.of(leaf.outline, leaf.size, [Dense.of(basis.rotated(leaf).dense() * root)])
+            return LeafGrads.of(leaf.spec, leaf.size, [Dense.of(basis.rotated(leaf).dense() * root)])
 
         return in_pieces(
             lambda batch: project(batch.with_leaves(list(map(whiten, batch.leaves, bases, roots))))
         )
 
     def details(self, title: str) -> Table:
-        return dataclasses.replace(self.blocks._table(), title=title)
+        return self.blocks.table(title)
 
 
 def _positions(leaf: LeafGrads) -> int:
     """Of the outer products in each gradient, or 0 if it has another form."""
-    own = [term for term in leaf.terms if not isinstance(term, Common)]
+    own = [term for term in leaf.terms if not isinstance(term, LowRank)]
     return own[0].positions if len(own) == 1 and isinstance(own[0], Outer) else 0
 
 
@@ -135,8 +134,8 @@ def _low_rank(inverse: Tensor, tolerance: float) -> list[Tensor] | None:
 
 
 def _times(term: Term, inverse: Tensor, left: Tensor, right: Tensor) -> Term:
-    if isinstance(term, Common):
-        return Common(term.shape, term.weights, term.directions * inverse)
+    if isinstance(term, LowRank):
+        return LowRank(term.shape, term.weights, term.directions * inverse)
     assert isinstance(term, Outer)
     return Outer(term.shape, term.left * left, term.right * right)
 
@@ -180,11 +179,11 @@ class DataInf(Inverse):
         shifts = self.state["shifts"]
         group = self.training.group
         vectors = [leaf.copy().mul_(group.rank == 0) for leaf in queries.leaves]
-        for columns in self.squares._columns("residual"):
+        for columns in self.squares.columns("residual"):
             for vector, query, leaf, shift in zip(
                 vectors, queries.leaves, columns.leaves, shifts, strict=True
             ):
-                shares = query.cross(leaf) / (shift + leaf.square_norms()) / self.training.size
+                shares = query.cross(leaf) / (shift + leaf.square_norms()) / self.matrix.size
                 vector -= leaf.weighted_sums(shares)
         return Plain(queries.like(group.sum(self.space.join(list(map(torch.div, vectors, shifts))))))
 

@@ -9,23 +9,14 @@ import torch
 from torch import Tensor
 
 from fgrad import random
-from fgrad.curvature.operators import Columns, SumOfSquares
-from fgrad.data.gradients import Gradients
-from fgrad.data.space import Picks
-from fgrad.influence.methods.base import (
-    Embed,
-    Inverse,
-    Plain,
-    Probe,
-    Project,
-    State,
-    cholesky,
-    half_solved,
-    solved,
-)
+from fgrad._core.arguments import check_count
+from fgrad._dataset.gradients import Gradients
+from fgrad._dataset.space import Picks
+from fgrad._factors.projection import Sketch
+from fgrad.curvature.squares import Columns, SumOfSquares
+from fgrad.influence.methods.base import Embed, Plain, Probe, Project, State
+from fgrad.influence.methods.inverse import Inverse, cholesky, half_solved, solved
 from fgrad.influence.methods.kernel import Kernel, whitened
-from fgrad.per_example.projection import Sketch
-from fgrad.transforms.axes import check_count
 from fgrad.tree.display import Table
 
 # Up to so many examples, trak needs no projection.
@@ -34,25 +25,27 @@ _DEFAULT_DIM = 4096
 
 
 class _Direct(Inverse):
+    """The matrix is the examples' kernel, which is never stored, or lies in a space of `features`."""
+
     COLUMNS: ClassVar[Columns]
     RESOLVES_FLAT = True
 
     @property
     def kernel_size(self) -> int:
-        return self.training.size * (self.squares._width if self.COLUMNS is None else 1)
-
-    @property
-    def side(self) -> int:
-        """Of the matrix that is factored."""
-        raise NotImplementedError
+        return self.matrix.size * (self.squares.width if self.COLUMNS is None else 1)
 
     @property
     def uses_kernel(self) -> bool:
         raise NotImplementedError
 
+    @property
+    def side(self) -> int:
+        """Of the matrix that is factored."""
+        return self.kernel_size if self.uses_kernel else self.space.size
+
     def needed_bytes(self) -> int:
         # The rows are held, joined and scaled.
-        rows = 3 * self.kernel_size * self._bytes_each if self.uses_kernel else 0
+        rows = 3 * self.kernel_size * Gradients.join([self.example]).nbytes if self.uses_kernel else 0
         return 20 * self.side**2 + rows + super().needed_bytes()
 
     def least_damping(self) -> float:
@@ -60,60 +53,40 @@ class _Direct(Inverse):
         return max(super().least_damping(), 1e-11 * self.uses_kernel)
 
     @functools.cached_property
-    def _bytes_each(self) -> int:
-        return Gradients.join([self.training.of_loss(self.training.first())]).nbytes
-
-    @functools.cached_property
     def _kernel(self) -> Kernel:
-        return Kernel(self.squares._all_columns(self.COLUMNS), self.shifts(), self.training.size)
+        """A stored factor would suit only its very rows, whose rounding a small damping magnifies."""
+        return Kernel(
+            self.squares.all_columns(self.COLUMNS), self.shifts(), self.matrix.size, self.training.group
+        )
 
     def prepare(self) -> State:
-        return {"factor": self._kernel.factor(self.training.group) if self.uses_kernel else self._factor()}
+        if self.uses_kernel:
+            _ = self._kernel
+        return {} if self.uses_kernel else {"factor": self._factor()}
 
     def restore(self, state: State) -> None:
-        self.state = state or self.prepare()
+        self.state = self.prepare() if self.uses_kernel else state
+
+    def restored(self, state: State, damping: float) -> Self:
+        return self if self.uses_kernel and damping == self.damping else super().restored(state, damping)
 
     def probe(self, queries: Gradients) -> Probe:
         if self.uses_kernel:
-            return self._kernel.probe(self.state["factor"], queries)
-        return self._probe(queries)
+            return self._kernel.probe(queries)
+        return self._probe(queries, solved(self.state["factor"], self.features(queries)))
 
     def self_products(self, batch: Gradients) -> Tensor:
-        if self.uses_kernel:
-            return self._kernel.self_products(self.state["factor"], batch)
-        return super().self_products(batch)
+        return self._kernel.self_products(batch) if self.uses_kernel else super().self_products(batch)
 
-    def portable_state(self) -> State:
-        # A kernel's factor suits only its very rows, whose rounding a small damping magnifies.
-        return {} if self.uses_kernel else self.state
-
-    def restored(self, state: State, damping: float) -> Self:
-        if self.uses_kernel and damping == self.damping:
-            return self
-        other = super().restored(state, damping)
-        if self.uses_kernel:
-            other.state = other.prepare()
-        return other
-
-    def embedding(self, project: Project) -> Embed:
-        if self.uses_kernel:
-            return self._kernel.embedding(self.state["factor"], project)
-        return lambda batch: project(self._whiten(batch))
-
-    def _whiten(self, batch: Gradients) -> Gradients | Tensor:
-        raise NotImplementedError
-
-    def details(self, title: str) -> Table:
-        return Table(f"{title}\n{self._describe()}: a matrix of side {self.side:,}")
+    def features(self, gradients: Gradients) -> Tensor:
+        """(B, side)"""
+        return gradients.dense()
 
     def _factor(self) -> Tensor:
-        raise NotImplementedError
+        return cholesky(self.matrix.dense(), self.damping)
 
-    def _probe(self, queries: Gradients) -> Probe:
-        raise NotImplementedError
-
-    def _describe(self) -> str:
-        raise NotImplementedError
+    def _probe(self, queries: Gradients, solutions: Tensor) -> Probe:
+        return Plain(queries.like(solutions))
 
 
 class Exact(_Direct):
@@ -124,24 +97,17 @@ class Exact(_Direct):
     def uses_kernel(self) -> bool:
         if not isinstance(self.matrix, SumOfSquares) or self.kernel_size >= self.space.size:
             return False
-        multiples = self.matrix._penalty.multiples
+        multiples = self.matrix.penalty.multiples
         return multiples is not None and min(multiples) + self.damping > 0
 
-    @property
-    def side(self) -> int:
-        return self.kernel_size if self.uses_kernel else self.space.size
+    def embedding(self, project: Project) -> Embed:
+        if self.uses_kernel:
+            return self._kernel.embedding(project)
+        return lambda batch: project(batch.like(half_solved(self.state["factor"], batch.dense())))
 
-    def _factor(self) -> Tensor:
-        return cholesky(self.matrix._dense(), self.damping)
-
-    def _probe(self, queries: Gradients) -> Probe:
-        return Plain(queries.like(solved(self.state["factor"], queries.dense())))
-
-    def _whiten(self, batch: Gradients) -> Gradients:
-        return batch.like(half_solved(self.state["factor"], batch.dense()))
-
-    def _describe(self) -> str:
-        return "Solved through the examples' kernel" if self.uses_kernel else "Solved in parameter space"
+    def details(self, title: str) -> Table:
+        where = "through the examples' kernel" if self.uses_kernel else "in parameter space"
+        return Table(f"{title}\nSolved {where}: a matrix of side {self.side:,}")
 
 
 class Trak(_Direct):
@@ -153,7 +119,7 @@ class Trak(_Direct):
 
     @property
     def uses_kernel(self) -> bool:
-        return self.options["dim"] is None and self.training.size <= MAX_UNPROJECTED
+        return self.options["dim"] is None and self.matrix.size <= MAX_UNPROJECTED
 
     @property
     def side(self) -> int:
@@ -163,30 +129,31 @@ class Trak(_Direct):
     @functools.cached_property
     def sketches(self) -> list[Sketch]:
         key, space = random.key(self.options["seed"], device=self.space.device), self.space
-        return [Sketch(key, *pair, self.side) for pair in zip(space.names, space.outlines, strict=True)]
+        return [Sketch(key, *pair, self.side) for pair in zip(space.names, space.specs, strict=True)]
 
     def features(self, gradients: Gradients, picks: Picks | None = None) -> Tensor:
-        """(B, dim)"""
         leaves = whitened(gradients, self.shifts()).leaves
         return gradients.total(
             self.sketches[n](leaves[n]) for n in (self.space.everything if picks is None else picks)
         )
 
+    def embedding(self, project: Project) -> Embed:
+        if self.uses_kernel:
+            return self._kernel.embedding(project)
+        return lambda batch: project(half_solved(self.state["factor"], self.features(batch)))
+
+    def details(self, title: str) -> Table:
+        what = f"The curvature along each example's residual, {'not ' * self.uses_kernel}projected"
+        return Table(f"{title}\n{what}: a matrix of side {self.side:,}")
+
     def _factor(self) -> Tensor:
         total = torch.zeros(self.side, self.side, dtype=self.space.dtype, device=self.space.device)
-        for columns in self.squares._columns(self.COLUMNS):
-            features = self.features(columns)
+        for features in map(self.features, self.squares.columns(self.COLUMNS)):
             total.addmm_(features.T, features)
-        return cholesky(self.training.group.sum(total) / self.training.size, 1.0)
+        return cholesky(self.training.group.sum(total) / self.matrix.size, 1.0)
 
-    def _probe(self, queries: Gradients) -> Probe:
-        return _Projected(self, queries, solved(self.state["factor"], self.features(queries)))
-
-    def _whiten(self, batch: Gradients) -> Tensor:
-        return half_solved(self.state["factor"], self.features(batch))
-
-    def _describe(self) -> str:
-        return f"The curvature along each example's residual, {'not ' * self.uses_kernel}projected"
+    def _probe(self, queries: Gradients, solutions: Tensor) -> Probe:
+        return _Projected(self, queries, solutions)
 
 
 class _Projected(Probe):

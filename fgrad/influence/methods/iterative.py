@@ -7,20 +7,22 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
+from fgrad._core.arguments import require_counts
+from fgrad._dataset.gradients import Gradients
+from fgrad.curvature.blocks import Blocks, fit_blocks
 from fgrad.curvature.eigen import basis_size, top_eigenpairs
+from fgrad.curvature.errors import CurvatureError, not_positive
 from fgrad.curvature.gauss_newton import GaussNewton
-from fgrad.curvature.kronecker import Kronecker, needed_bytes
-from fgrad.curvature.losses import CurvatureError
-from fgrad.curvature.operators import EmpiricalFisher, SumOfSquares
-from fgrad.curvature.solvers import NotPositiveError
-from fgrad.data.gradients import Gradients
-from fgrad.influence.methods.base import Embed, Inverse, Plain, Probe, Project, State, in_pieces
-from fgrad.transforms.axes import require_counts
+from fgrad.curvature.kronecker import needed_bytes
+from fgrad.curvature.solvers import Solver
+from fgrad.curvature.squares import EmpiricalFisher, SumOfSquares
+from fgrad.influence.methods.base import Embed, Plain, Probe, Project, State
+from fgrad.influence.methods.inverse import Inverse, in_pieces
 from fgrad.tree.display import Table
 
 
 class _Solving(Inverse):
-    """Solves for each group of queries."""
+    """Solves for each group of queries. The state is the preconditioner, if there is one."""
 
     OPTIONS: ClassVar[dict[str, Any]] = {"tolerance": None, "iterations": 200}
     COPIES = 10
@@ -30,12 +32,14 @@ class _Solving(Inverse):
 
     def prepare(self) -> State:
         require_counts(iterations=self.options["iterations"])
-        self.matrix._tolerance(self.options["tolerance"])
+        self.matrix.tolerance(self.options["tolerance"])
         return {}
 
     def probe(self, queries: Gradients) -> Probe:
-        found = self.matrix._solve(
-            queries.dense(), self.damping, self.NAME, self._preconditioner(), **self.options
+        blocks = Blocks.of_state(self.matrix, self.state) if self.state else None
+        precondition = blocks.preconditioner(self.damping) if blocks else None
+        found = self.matrix.solve(
+            queries.dense(), self.damping, Solver(self.NAME, precondition, **self.options)
         )
         residual = float(found.residual.max())
         self._last = f"\nThe last solve took {found.iterations} iterations, to a residual of {residual:.2g}"
@@ -43,9 +47,6 @@ class _Solving(Inverse):
 
     def details(self, title: str) -> Table:
         return Table(title + self._last)
-
-    def _preconditioner(self) -> Kronecker | None:
-        return None
 
 
 class Lissa(_Solving):
@@ -57,7 +58,7 @@ class ConjugateGradients(_Solving):
     RESOLVES_FLAT = True
 
     def needed_bytes(self) -> int:
-        return needed_bytes(self.space.outlines) + super().needed_bytes()
+        return needed_bytes(self.space.specs) + super().needed_bytes()
 
     def least_damping(self) -> float:
         return 30 * super().least_damping()  # every product adds its rounding to the residual
@@ -65,14 +66,11 @@ class ConjugateGradients(_Solving):
     def prepare(self) -> State:
         super().prepare()
         if isinstance(self.matrix, SumOfSquares):
-            return self.blocks._state()
+            return self.blocks.state()
         try:
-            return GaussNewton(self.training).ekfac()._state()
+            return fit_blocks(GaussNewton(self.matrix.training)).state()
         except CurvatureError:  # a preconditioner changes only how soon the solver ends
-            return EmpiricalFisher(self.training).ekfac()._state()
-
-    def _preconditioner(self) -> Kronecker:
-        return Kronecker._of_state(self.training, self.state)
+            return fit_blocks(EmpiricalFisher(self.matrix.training)).state()
 
 
 class Arnoldi(Inverse):
@@ -80,6 +78,7 @@ class Arnoldi(Inverse):
 
     NAME = "arnoldi"
     OPTIONS: ClassVar[dict[str, Any]] = {"rank": 100, "tolerance": None, "iterations": 200}
+    STANDS_ALONE = True
 
     @property
     def _rank(self) -> int:
@@ -95,25 +94,26 @@ class Arnoldi(Inverse):
         if self._rank == space.size:
             shifts = torch.ones_like(shifts)  # no direction is left over
         if not shifts.min() > 0:
-            raise NotPositiveError
+            raise not_positive()
         # Scaled so that damping and decay are the identity, which is then what the other directions get.
         scales = shifts.rsqrt()
 
         def scaled(vectors: Tensor) -> Tensor:
-            return (matrix._multiply(vectors * scales) + self.damping * vectors * scales) * scales
+            return (matrix.multiply(vectors * scales) + self.damping * vectors * scales) * scales
 
         require_counts(iterations=self.options["iterations"])
-        tolerance = matrix._tolerance(self.options["tolerance"])
+        tolerance = matrix.tolerance(self.options["tolerance"])
         found = top_eigenpairs(scaled, space, self._rank, tolerance, self.options["iterations"], each=True)
         if not found.values.min() > torch.finfo(space.dtype).eps * found.values.max():
-            raise NotPositiveError
+            raise not_positive()
         return {"vectors": found.vectors * scales, "corrections": 1 / found.values - 1, "rest": 1 / shifts}
 
     def _decay(self) -> list[float]:
         """For each leaf, or zeros where it cannot be told from the rest of the loss."""
+        matrix = self.matrix
         try:
-            squares = self.matrix if isinstance(self.matrix, SumOfSquares) else GaussNewton(self.training)
-            multiples = squares._penalty.multiples
+            squares = matrix if isinstance(matrix, SumOfSquares) else GaussNewton(matrix.training)
+            multiples = squares.penalty.multiples
         except CurvatureError:
             multiples = None
         return multiples or [0.0] * len(self.space.counts)

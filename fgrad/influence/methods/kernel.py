@@ -7,13 +7,14 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from fgrad._dataset.gradients import Gradients
+from fgrad._dataset.group import Group
+from fgrad._dataset.space import Picks
+from fgrad._factors.leaf import LeafGrads
+from fgrad._factors.terms import Dense
 from fgrad._torch import devices
-from fgrad.data.gradients import Gradients
-from fgrad.data.group import Group
-from fgrad.data.space import Picks
-from fgrad.influence.methods.base import Embed, Probe, Project, cholesky, solved
-from fgrad.per_example.leaf import LeafGrads
-from fgrad.per_example.terms import Dense
+from fgrad.influence.methods.base import Embed, Probe, Project
+from fgrad.influence.methods.inverse import cholesky, solved
 
 _ROWS_AT_ONCE = 1024
 
@@ -30,8 +31,8 @@ def whitened(gradients: Gradients, shifts: Sequence[float]) -> Gradients:
 class Kernel:
     """Woodbury's identity. It subtracts nearly equal numbers, so at small damping it works in float64."""
 
-    def __init__(self, rows: Gradients, shifts: Sequence[float], size: int) -> None:
-        self._shifts, self._size = shifts, size
+    def __init__(self, rows: Gradients, shifts: Sequence[float], size: int, group: Group) -> None:
+        self.shifts, self._size = shifts, size
         self.rows = whitened(rows, shifts)
         self._is_double = float(self.rows.square_norms.sum()) / size > 2e4
         if self._is_double and not devices.has_float64(rows.space.device):
@@ -41,13 +42,14 @@ class Kernel:
             )
         if self._is_double:
             self.rows = self.enter(rows)
+        self._factor = self._factored(group)
 
     def enter(self, gradients: Gradients) -> Gradients:
         if self._is_double:
             gradients = gradients.with_leaves([leaf.double() for leaf in gradients.leaves])
-        return whitened(gradients, self._shifts)
+        return whitened(gradients, self.shifts)
 
-    def factor(self, group: Group) -> Tensor:
+    def _factored(self, group: Group) -> Tensor:
         count = self.rows.size
         home = devices.float64_home(self.rows.space.device)
         kernel = torch.zeros(count, count, dtype=torch.float64, device=home)
@@ -57,31 +59,31 @@ class Kernel:
             kernel[start:stop, :stop] = self.rows[start:stop].cross(self.rows[0:stop]).to(home)
         return cholesky(group.sum(kernel), self._size)
 
-    def probe(self, factor: Tensor, queries: Gradients) -> Probe:
+    def probe(self, queries: Gradients) -> Probe:
         entered = self.enter(queries)
-        return _Corrected(self, entered, solved(factor, entered.cross(self.rows)))
+        return _Corrected(self, entered, solved(self._factor, entered.cross(self.rows)))
 
-    def self_products(self, factor: Tensor, batch: Gradients) -> Tensor:
+    def self_products(self, batch: Gradients) -> Tensor:
         entered = self.enter(batch)
-        half = self._half_solved(factor, entered)
+        half = self._half_solved(entered)
         products = devices.widened(entered.square_norms) - half.square().sum(0)
         return products.to(batch.space.device, batch.space.dtype)
 
-    def _half_solved(self, factor: Tensor, entered: Gradients) -> Tensor:
+    def _half_solved(self, entered: Gradients) -> Tensor:
         """(M, B), in float64."""
         products = devices.widened(entered.cross(self.rows).T)
-        half: Tensor = torch.linalg.solve_triangular(factor, products, upper=False)
+        half: Tensor = torch.linalg.solve_triangular(self._factor, products, upper=False)
         return half
 
-    def embedding(self, factor: Tensor, project: Project) -> Embed:
+    def embedding(self, project: Project) -> Embed:
         """`W = I - Uᵀ (L + √N I)⁻ᵀ L⁻¹ U` has `WᵀW = I - Uᵀ (L Lᵀ)⁻¹ U`, which is Woodbury's inverse."""
-        shifted = factor.clone()
+        shifted = self._factor.clone()
         shifted.diagonal().add_(self._size**0.5)
         rows = torch.cat([project(part) for part in self.rows.split(_ROWS_AT_ONCE)])
 
         def embed(batch: Gradients) -> Tensor:
             entered = self.enter(batch)
-            half = self._half_solved(factor, entered)
+            half = self._half_solved(entered)
             mix: Tensor = torch.linalg.solve_triangular(shifted.T, half, upper=True)
             return (project(entered) - mix.T.to(rows) @ rows).to(batch.space.dtype)
 
@@ -104,9 +106,9 @@ class _Corrected(Probe):
     def _build(self) -> Gradients:
         queries = self._queries
         leaves = [
-            LeafGrads.of(outline, queries.size, [Dense.of(own.dense() - rows.weighted_sums(self._mix))])
-            for outline, own, rows in zip(
-                queries.space.outlines, queries.leaves, self._kernel.rows.leaves, strict=True
+            LeafGrads.of(spec, queries.size, [Dense.of(own.dense() - rows.weighted_sums(self._mix))])
+            for spec, own, rows in zip(
+                queries.space.specs, queries.leaves, self._kernel.rows.leaves, strict=True
             )
         ]
-        return whitened(queries.with_leaves(leaves), self._kernel._shifts)
+        return whitened(queries.with_leaves(leaves), self._kernel.shifts)

@@ -11,9 +11,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fgrad import _torch
-from fgrad.per_example.convolution import Convolution, Geometry
+from fgrad._factors.convolution import Convolution, Geometry
+from fgrad._factors.terms import Dense, Term, wide
 from fgrad.per_example.tape import RULES, NoRule, Tape
-from fgrad.per_example.terms import Dense, Term, wide
 
 Sizes = int | Sequence[int]
 

@@ -10,10 +10,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fgrad import _torch
-from fgrad.calls.operands import spellings
+from fgrad._factors.terms import Rows, Term
+from fgrad._torch.calls import registers, spellings
 from fgrad.per_example.tape import RULES, NoRule, Tape
-from fgrad.per_example.terms import Rows, Term
-from fgrad.transforms.batching.watcher import registers
 
 
 def _look_up(tape: Tape, weight: Tensor, index: Any, *, wraps: bool = False) -> Tensor:

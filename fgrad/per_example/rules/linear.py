@@ -12,10 +12,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fgrad import _torch
-from fgrad.calls.operands import spellings
+from fgrad._factors.terms import Dense, Outer, Term, wide
+from fgrad._torch.calls import registers, spellings
 from fgrad.per_example.tape import RULES, NoRule, Tape
-from fgrad.per_example.terms import Dense, Outer, Term, wide
-from fgrad.transforms.batching.watcher import registers
 
 
 def _project(tape: Tape, x: Tensor, weight: Tensor, bias: Tensor | None, *, is_on_right: bool) -> Tensor:

@@ -10,9 +10,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fgrad import _torch
+from fgrad._factors.terms import Dense, Term, wide
+from fgrad._torch.calls import registers
 from fgrad.per_example.tape import RULES, NoRule, Tape
-from fgrad.per_example.terms import Dense, Term, wide
-from fgrad.transforms.batching.watcher import registers
 
 # (input, scale, shift) -> output
 Normalize = Callable[[Tensor, Tensor | None, Tensor | None], Tensor]

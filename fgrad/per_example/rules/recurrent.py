@@ -8,11 +8,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fgrad.calls import recurrent
-from fgrad.calls.recurrent import State, Step
+from fgrad._factors.terms import Dense, Outer, Term, wide
+from fgrad._kernels import recurrent
+from fgrad._kernels.recurrent import State, Step
+from fgrad._torch.calls import registers
 from fgrad.per_example.tape import RULES, NoRule, Tape
-from fgrad.per_example.terms import Dense, Outer, Term, wide
-from fgrad.transforms.batching.watcher import registers
 
 
 @registers(RULES, recurrent.recurrent_layer)

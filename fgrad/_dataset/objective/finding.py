@@ -1,0 +1,101 @@
+"""Giving a `Training` its objective, and refusing losses that have none to score."""
+
+from __future__ import annotations
+
+import itertools
+from typing import Any
+
+from torch import Tensor
+from torch.utils.data import DataLoader
+
+from fgrad._core.results import split_loss
+from fgrad._dataset import identity
+from fgrad._dataset.entry import numerical
+from fgrad._dataset.objective import slope
+from fgrad._dataset.objective.coupled import CoupledObjective
+from fgrad._dataset.objective.gates import Gates
+from fgrad._dataset.objective.search import Search
+from fgrad._dataset.objective.structure import Coupled, Weighted
+from fgrad._dataset.objective.weighted import WeightedObjective
+from fgrad._dataset.training import Objective, Training
+from fgrad.per_example.values import keeping_example_axis, per_example_values
+
+# Examples that interact, if no batch size is given. Each reruns the loss on the others.
+_MOST_IN_ONE_BATCH = 8192
+_LEAST_SAMPLE = 8  # examples on which a loss is checked
+
+
+@numerical
+def find_objective(training: Training) -> None:
+    """All ranks call this together."""
+    data, params = training.data, training.params
+    spread = training.moved(0, data.spread(_LEAST_SAMPLE)).examples
+    training.start_watching(spread)
+    few = spread.part(list(range(0, spread.size, max(spread.size // (4 * _LEAST_SAMPLE), 1))))
+
+    first = itertools.chain([few], (training.moved(*batch).examples for batch in data))
+    search = Search(training.loss, params, first, training.is_low_precision)
+    # Ranks share the look for news. In the rare case that there is any, each needs all of it.
+    own = training.batches("checking the loss")
+    if training.group.size == 1:
+        search.extend(own)
+    elif any(training.group.gather(next(search.news(own), None) is not None)):
+        search.extend(training.batches("checking the loss", data))
+    structure = search.structure
+    if len(set(training.group.gather(type(structure).__name__))) > 1:
+        raise ValueError("The ranks disagree on how the loss combines examples. Give all the same loss.")
+    training.loss = keeping_example_axis(training.loss, params, few)
+    if isinstance(structure, Weighted):
+        training.objective = WeightedObjective(training, structure)
+    elif isinstance(structure, Coupled):
+        _settle_batches(training, structure)
+        training.objective = CoupledObjective(training, structure)
+    if training.group.size > 1:
+        identity.check_ranks_have_one_loss(training)
+
+
+def _settle_batches(training: Training, structure: Coupled) -> None:
+    """Where examples interact, the batches are part of the objective."""
+    if training.data.is_weighted:
+        raise ValueError(
+            "The examples of a batch interact in this loss, and the sampler draws some more often than "
+            "others, so the batches of the objective are not known. Pass a loader without the weights."
+        )
+    if not training.data.has_own_batches:
+        if training.size > _MOST_IN_ONE_BATCH:
+            raise ValueError(
+                f"The examples of a batch interact in this loss, so without batch_size all {training.size:,} "
+                f"would be one batch, and the limit is {_MOST_IN_ONE_BATCH:,}. Pass the batch_size of the "
+                "training."
+            )
+        training.batch_size = training.size
+        training.data = training.read(training.source, "data")
+    training.data = training.data.settled(isinstance(training.source, DataLoader))
+    if structure.is_constant and max(training.data.batch_sizes()) == 1:
+        raise ValueError(
+            "The loss compares the examples of a batch, but each batch has just one. Pass the batch_size "
+            "of the training."
+        )
+
+
+@numerical
+def check_slope(training: Training) -> None:
+    """For results that rest on second derivatives."""
+    spread, params = training.spread(), training.params
+    few = spread.part(range(min(_LEAST_SAMPLE, spread.examples.size))).examples
+
+    def value(leaves: list[Tensor], gates: Gates) -> Tensor:
+        def loss(*args: Any) -> Tensor:
+            return split_loss(gates.around(training.loss, *args), False)[0]
+
+        if type(training.objective) is Objective:  # the loss may take one example only
+            losses: Tensor = per_example_values(loss, params, leaves, few)
+            return losses.mean()
+        rows = range(few.size)
+        return loss(params.like_marked(leaves), *few.batch([t.clone() for t in few.subset(rows)], rows))
+
+    remedy = (
+        'Use fgrad.influence.unrolled, which follows what is detached, or method="dot" or '
+        'curvature="empirical_fisher". If the target is meant to stay fixed, put it into the data.'
+    )
+    slope.check_slope(value, params.marked, not training.is_low_precision, False, remedy)

@@ -1,0 +1,201 @@
+"""Telling one row from a batch, and raw rows from collated ones, by the look of the training data."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader, IterableDataset, default_collate
+
+from fgrad import tree
+from fgrad._batching.batch import Axes
+from fgrad._dataset import forms
+from fgrad._dataset.collated import Collated, as_arguments
+from fgrad._dataset.randomness import private_draws
+from fgrad._dataset.slicing import as_rows
+from fgrad.errors import tolerating
+from fgrad.per_example.examples import Examples
+
+# For each path, the number of axes, or the type of an object.
+Look = dict[str, Any]
+
+
+def _is_leaf(value: Any) -> bool:
+    return forms.is_numbers(value) or (type(value) in (list, tuple) and all(type(v) is str for v in value))
+
+
+def _rank(value: Any) -> Any:
+    if isinstance(value, (Tensor, np.ndarray, np.generic)):
+        return value.ndim
+    if isinstance(value, (list, tuple)):
+        return 1 + (_rank(value[0]) if value else 0)
+    return 0 if isinstance(value, (int, float, str, bytes)) else type(value)
+
+
+def _look(args: tuple[Any, ...]) -> Look:
+    found = tree.leaves_with_path(args, lambda value: value is not args and _is_leaf(value))
+    return {path: _rank(leaf) for path, leaf in found}
+
+
+@dataclass
+class Template:
+    """`batch` is one of the training data. Of a loader, `item` holds one that the dataset gave."""
+
+    batch: Examples
+    in_axes: Axes
+    item: list[Any]
+    collate: Callable[[Any], Any] | None
+    batch_size: int | None
+
+    def completed(self, source: Any, role: str, has_measure: bool) -> Any:
+        """In a form that says how it is batched."""
+        if isinstance(source, (DataLoader, IterableDataset)):
+            return source
+        is_object = bool(self.item) and type(source) is type(self.item[0])
+        if (forms.is_dataset(source) and not is_object) or forms.is_list_of_rows(source):
+            return self._of_rows(source, role, has_measure)
+        if (rows := self._of_columns(source)) and self.batch.tensors:
+            return self._loader(list(map(self._trimmed, rows)))
+        try:
+            args = forms.without_pandas(as_arguments(source), role, self.in_axes)
+        except ValueError:  # in_axes may fit only what is collated
+            args = as_arguments(source)
+        look, whole = _look(args), self.batch.whole()
+        is_batch = look == _look(whole)
+        if isinstance(source, list) and source and not is_batch and all(map(self._is_item, source)):
+            return self._loader(source)  # of single tensors
+        if self._is_item(source if isinstance(source, Mapping) else args):
+            if is_batch and isinstance(self.batch, Collated):
+                raise ValueError(
+                    f"{role} may be one row of the dataset or a collated batch, which look alike. Pass a "
+                    f"list of rows, such as [{role}], or a DataLoader."
+                )
+            if not is_batch and self._is_surely_one(args, has_measure, role):
+                return self._loader([self._trimmed(source)])
+        elif is_batch and isinstance(self.batch, Collated):
+            self._refuse_collated(args, whole, role)
+        elif (
+            not is_batch
+            and (row := self._as_batch(args, look))
+            and self._is_surely_one(args, has_measure, role)
+        ):
+            return row
+        return source
+
+    def _is_item(self, row: Any) -> bool:
+        return bool(self.item) and _look(as_arguments(self._trimmed(row))) == _look(
+            as_arguments(self.item[0])
+        )
+
+    def _trimmed(self, row: Any) -> Any:
+        """A Trainer removes the columns that its model does not take."""
+        item = self.item[0]
+        if isinstance(row, Mapping) and isinstance(item, Mapping) and set(row) > set(item):
+            return {name: row[name] for name in item}
+        return row
+
+    def _loader(self, rows: Any) -> DataLoader[Any]:
+        return DataLoader(rows, self.batch_size or forms.DEFAULT_BATCH_SIZE, collate_fn=self.collate)
+
+    def _of_rows(self, source: Any, role: str, has_measure: bool) -> Any:
+        if not len(source):
+            return source
+        with private_draws(role):
+            if self._is_item(source[0]):
+                keeps_form = self.collate is default_collate or self._suits_default(source, has_measure)
+                return source if keeps_form else self._loader(_Trimmed(source, self._trimmed))
+        if isinstance(source, list) and _look(as_arguments(source[0])) == _look(self.batch.whole()):
+            raise TypeError(
+                f"{role} is a list of what look like batches. Pass DataLoader({role}, batch_size=None), or a "
+                "list of single rows."
+            )
+        return source
+
+    def _suits_default(self, source: Any, has_measure: bool) -> bool:
+        """A Dataset is collated by default, if that gives what the loss takes."""
+        if isinstance(source, list) or forms.has_lists_of_numbers(source) or isinstance(self.batch, Collated):
+            return False
+        with tolerating():
+            batch = default_collate([source[index] for index in range(min(len(source), 256))])
+            return has_measure or _look(as_arguments(batch)) == _look(self.batch.whole())
+        return False
+
+    def _of_columns(self, source: Any) -> list[Any]:
+        """The rows in a mapping of lists, which a slice of a Hugging Face dataset is."""
+        if not isinstance(source, Mapping) or not all(type(column) is list for column in source.values()):
+            return []
+        if len({len(column) for column in source.values()}) != 1:
+            return []
+        rows = [dict(zip(source, values, strict=True)) for values in zip(*source.values(), strict=True)]
+        return rows if rows and self._is_item(rows[0]) else []
+
+    def _as_batch(self, args: tuple[Any, ...], look: Look) -> tuple[Any, ...] | None:
+        """With an axis for the examples, if that is all that it lacks."""
+        if isinstance(self.batch, Collated):
+            return None
+        one = self.batch.part([0])
+        like, wanted = one.whole(), _look(one.whole())
+        if look.keys() != wanted.keys():
+            return None
+        axes = {id(t): axis for t, axis in zip(one.tensors, one.axes, strict=True)}
+        models = dict(
+            tree.leaves_with_path(one.batch(one.tensors, [0]), lambda v: v is not like and _is_leaf(v))
+        )
+
+        def widened(path: str, leaf: Any) -> Any:
+            model = models.get(path)
+            if not isinstance(model, Tensor):
+                return [leaf] if _rank(leaf) == 0 and _rank(model) == 1 else leaf
+            if (axis := axes[id(model)]) is None:
+                return leaf
+            dtype = None if isinstance(leaf, (Tensor, np.ndarray)) else model.dtype
+            return torch.as_tensor(
+                leaf.copy() if isinstance(leaf, np.ndarray) else leaf, dtype=dtype
+            ).unsqueeze(axis)
+
+        with contextlib.suppress(TypeError, ValueError, IndexError, RuntimeError):
+            found = tree.map_with_path(widened, args, is_leaf=lambda v: v is not args and _is_leaf(v))
+            return tuple(found) if _look(found) == wanted else None
+        return None
+
+    def _is_surely_one(self, args: tuple[Any, ...], has_measure: bool, role: str) -> bool:
+        """A measure of its own may take a single tensor that has fewer axes than the loss's."""
+        if (
+            not has_measure
+            or len(args) > 1
+            or not isinstance(args[0], (Tensor, np.ndarray))
+            or not args[0].ndim
+        ):
+            return True
+        if tuple(args[0].shape) != self.batch.subset([0])[0].shape[1:]:
+            return False
+        raise ValueError(
+            f"{role} has the shape of one training example, {tuple(args[0].shape)}, but the measure may also "
+            f"take it as {len(args[0])} queries. For one, pass {role}[None]; for several, a TensorDataset."
+        )
+
+    def _refuse_collated(self, args: tuple[Any, ...], whole: tuple[Any, ...], role: str) -> None:
+        """Its rows are no examples, unless the collate function only changed their order or their values."""
+        if as_rows(whole, self.batch.size, self.in_axes) is not None or as_rows(args, 1, self.in_axes):
+            return
+        if not isinstance(forms.plain_form(args, role, self.in_axes, None), DataLoader):
+            raise ValueError(
+                f"{role} looks like a batch from the collate_fn of the data, whose rows are not its "
+                "examples. Pass a list of the dataset's rows, or a DataLoader."
+            )
+
+
+class _Trimmed:
+    def __init__(self, rows: Any, trim: Callable[[Any], Any]) -> None:
+        self._rows, self._trim = rows, trim
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def __getitem__(self, index: int) -> Any:
+        return self._trim(self._rows[index])

@@ -1,0 +1,1 @@
+"""Attention, recurrent layers, norms and draws in plain operations, which every transform understands."""

@@ -1,0 +1,1 @@
+"""Recording a function as a graph of torch operations, to compile it or to replay it."""

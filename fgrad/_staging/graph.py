@@ -1,0 +1,137 @@
+"""A compiled graph: whether it fits a call, and running it."""
+
+from __future__ import annotations
+
+import collections
+import threading
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fgrad import _torch
+from fgrad._staging.aliases import wrongly_shared
+from fgrad._staging.recording import Trace
+from fgrad._staging.signature import Signature, outline
+from fgrad._torch.devices import autocast_settings, without_autocast
+from fgrad.errors import summary, warn
+from fgrad.tree.core import Tree
+
+_MOST_SHARED = 128
+
+_warned_of_compiler = threading.Event()
+# Inductor never frees what it has made, so equal graphs share it. This holds no tensor of the user's.
+_shared: collections.OrderedDict[Hashable, Callable[..., Any]] = collections.OrderedDict()
+
+
+class Graph:
+    def __init__(self, traced: Trace, tensors: list[Tensor]) -> None:
+        self.guard, self.reader, self.assumptions = traced.guard, traced.reader, traced.assumptions
+        self.outlines = [outline(tensor) for tensor in traced.closed_over]
+        self._constants = laid_out(traced.constants)
+        self._output, self._returned_floats = traced.output, traced.returned_floats
+        self._owners, self._logs = traced.owners, traced.logs
+        self._copied: list[int] | None = None  # known after the first run, and the same in each
+        self._run = _compile(traced.graph, laid_out([*tensors, *traced.closed_over]) + self._constants)
+
+    def closed_over(self, roots: Sequence[Any]) -> list[Tensor] | str:
+        """If this graph was compiled for something else, then what has changed."""
+        if (name := self.guard.change(roots)) is not None:
+            return f"`{name}`"
+        found = self.reader(roots)
+        if found is None:
+            return "a container of tensors that it closes over"
+        if found and not all(
+            isinstance(t, Tensor) and outline(t) == o for t, o in zip(found, self.outlines, strict=True)
+        ):
+            return "the shape or dtype of a tensor that it closes over"
+        return found
+
+    def __call__(
+        self, signature: Signature, closed_over: list[Tensor], roots: Sequence[Any]
+    ) -> Tree | Broken:
+        inputs = laid_out(signature.tensors + closed_over) + self._constants
+        if not self.assumptions:
+            outputs = self._run(*inputs)
+        else:
+            try:
+                *outputs, checks = self._run(*inputs)
+            except (RuntimeError, IndexError):  # on a branch that these values would not take
+                return Broken(self.assumptions[0])
+            if not all(holds := checks.tolist()):
+                return Broken(self.assumptions[holds.index(False)])
+        if self._copied is None:
+            self._copied = wrongly_shared(outputs, inputs, self._owners)
+        if self._copied or self._returned_floats:
+            outputs = list(outputs)
+            for n in self._copied:
+                outputs[n] = outputs[n].detach().clone()
+            for n in self._returned_floats:
+                outputs[n] = outputs[n].item()
+        if not self._logs:
+            return self._output.filled(outputs)
+        result, *entries = self._output.filled(outputs)
+        for place, new in zip(self._logs, entries, strict=True):
+            self.guard.fetch(roots, place).extend(new)
+        return result
+
+
+@dataclass
+class Broken:
+    """An assumption does not hold."""
+
+    line: str
+
+
+def laid_out(tensors: list[Tensor]) -> list[Tensor]:
+    """Compiled code takes each input's memory at face value."""
+    return [
+        t
+        if t.layout is not torch.strided or (t.is_contiguous() and not (t.is_conj() or t.is_neg()))
+        else t.resolve_conj().resolve_neg().contiguous()
+        for t in tensors
+    ]
+
+
+def _compiled_once(graph: torch.fx.GraphModule, inputs: list[Tensor]) -> Callable[..., Any]:
+    key = (
+        graph.code,
+        *(node.target for node in graph.graph.nodes),
+        *((outline(t), t.stride() if t.layout is torch.strided else None) for t in inputs),
+        torch.get_default_dtype(),
+        torch.get_num_threads(),
+        torch.are_deterministic_algorithms_enabled(),
+    )
+    compiled = _shared.pop(key, None) or _torch.inductor(graph, inputs)
+    if compiled is not graph and not graph.graph.find_nodes(op="get_attr"):  # else its code is not all of it
+        _shared[key] = compiled
+        if len(_shared) > _MOST_SHARED:
+            _shared.popitem(last=False)
+    return compiled
+
+
+def _compile(graph: torch.fx.GraphModule, inputs: list[Tensor]) -> Callable[..., Any]:
+    try:
+        with without_autocast(), torch.no_grad():
+            compiled = _compiled_once(graph, [tensor.detach() for tensor in inputs])
+    except Exception as error:
+        compiled = graph
+        if not _torch.lacks_compiler(error):
+            warn(f"jit runs the traced graph uncompiled, because Inductor failed ({summary(error)}).")
+        elif not _warned_of_compiler.is_set():
+            _warned_of_compiler.set()
+            warn(
+                "jit found no C++ compiler, so it runs traced graphs uncompiled. "
+                "Install g++ or clang, or set CXX."
+            )
+    is_plain = compiled is not graph and not autocast_settings() and not any(t.requires_grad for t in inputs)
+    if is_plain:
+        return compiled
+
+    def run(*tensors: Tensor) -> Any:
+        with without_autocast(), torch.no_grad():  # the graph holds its own casts and derivatives
+            return compiled(*tensors)
+
+    return run

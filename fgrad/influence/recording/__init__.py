@@ -1,0 +1,1 @@
+"""Recording a user's own training run, and going back through it."""
