@@ -84,6 +84,7 @@ class SmallGpt(Language):
     """Two layers of width 128, from scratch, on texts of 64 bytes."""
 
     kind, size, removed = "gpt2", 1536, 15
+    dropout, warmup_steps = 0.1, 0
 
     def __init__(self, batch_size: int, epochs: int, rate: float) -> None:
         from transformers import GPT2Config, GPT2LMHeadModel
@@ -91,12 +92,14 @@ class SmallGpt(Language):
         self.name = f"{self.kind}_{batch_size}_{rate:.0e}"
         torch.manual_seed(0)
         sizes = {"vocab_size": 256, "n_positions": 64, "n_embd": 128, "n_layer": 2, "n_head": 4}
-        model = GPT2LMHeadModel(GPT2Config(**sizes, bos_token_id=0, eos_token_id=0))
+        dropouts = dict.fromkeys(["attn_pdrop", "embd_pdrop", "resid_pdrop"], self.dropout)
+        model = GPT2LMHeadModel(GPT2Config(**sizes, **dropouts, bos_token_id=0, eos_token_id=0))
         ids = torch.tensor(list(help_text().encode())).unfold(0, 64, 64)
         options = {
             "per_device_train_batch_size": batch_size,
             "num_train_epochs": epochs,
             "learning_rate": rate,
+            "warmup_steps": self.warmup_steps,
         }
         super().__init__(model, self.chosen(ids), **options)
 
@@ -115,6 +118,13 @@ class Prose(SmallGpt):
     def chosen(self, ids: Tensor) -> Tensor:
         letters = torch.tensor([chr(byte).isalpha() or byte == 32 for byte in range(128)] + [False] * 128)
         return ids[letters[ids].float().mean(1) >= 0.85]
+
+
+class WarmedUp(SmallGpt):
+    """With a warm-up and without dropout. Each rerun lacks a tenth of the texts."""
+
+    kind, removed = "warm", 154
+    dropout, warmup_steps = 0.0, 10
 
 
 class Lora(Language):
@@ -254,6 +264,7 @@ TASKS = {
     "gpt2_8_2e-04": functools.partial(SmallGpt, 8, 1, 2e-4),
     "gpt2_8_8e-04": functools.partial(SmallGpt, 8, 1, 8e-4),
     "gpt2_64_8e-04": functools.partial(SmallGpt, 64, 3, 8e-4),
+    "warm_64_8e-04": functools.partial(WarmedUp, 64, 3, 8e-4),
     "lora": Lora,
     "cnn": functools.partial(Cnn, nn.ReLU),
     "cnn_silu": functools.partial(Cnn, nn.SiLU),

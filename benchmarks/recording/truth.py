@@ -1,5 +1,6 @@
 """Real reruns, which are cached under out/."""
 
+import math
 from pathlib import Path
 from typing import NamedTuple
 
@@ -29,8 +30,9 @@ class Truth(NamedTuple):
 def truth_of(task: Task) -> Truth:
     if (path := CACHE / f"{task.name}.safetensors").exists():
         return Truth(*fgrad.load(path))
-    order = torch.randperm(task.size, generator=torch.Generator().manual_seed(1))
-    removed = order.split(task.removed)[:RERUNS]
+    generator, each = torch.Generator().manual_seed(1), task.size // task.removed
+    orders = (torch.randperm(task.size, generator=generator) for _ in range(math.ceil(RERUNS / each)))
+    removed = [part for order in orders for part in order.split(task.removed)[:each]][:RERUNS]
     before = task.measured(task.train())
     changes = torch.stack([task.measured(task.train(part.tolist())) - before for part in removed])
     kept = torch.stack([~torch.isin(torch.arange(task.size), part) for part in removed])
