@@ -3,7 +3,7 @@
 from fgrad._dataset.group import RankError
 from fgrad.influence import evaluate
 from fgrad.influence.fitted import Fitted
-from fgrad.influence.fitting import ensemble, fit, tracin
+from fgrad.influence.fitting import ensemble, fit
 from fgrad.influence.indexing import Index, index
 from fgrad.influence.loading import load
 from fgrad.influence.questions import TopK
@@ -12,6 +12,7 @@ from fgrad.influence.recording.replica import ReplayError
 from fgrad.influence.recording.run import Run
 from fgrad.influence.recording.starting import record
 from fgrad.influence.recording.trainer import record_trainer
+from fgrad.influence.tracin import tracin
 from fgrad.influence.unrolled import Unrolled, unrolled
 
 __all__ = [

@@ -1,10 +1,8 @@
-"""`fit`, and fits that are put together: `ensemble` and `tracin`."""
+"""`fit`, and `ensemble`, which puts fits together."""
 
 from __future__ import annotations
 
-import functools
 import math
-import numbers
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal
 
@@ -185,40 +183,6 @@ def ensemble(members: Iterable[Fitted], weights: Sequence[float] | Tensor | None
                 )
             joined.append(Member(member.method, member.scored.beside(lead), member.weight * share))
     return Fitted(joined)
-
-
-def tracin(
-    loss: Loss,
-    checkpoints: Iterable[Tree],
-    data: Any,
-    learning_rates: float | Sequence[float] | Tensor = 1.0,
-    *,
-    batch_size: int | None = None,
-    in_axes: Axes = 0,
-    within: Mapping[Any, Any] | None = None,
-    group: Any = None,
-    progress: bool = True,
-) -> Fitted:
-    """TracIn: the sum over checkpoints of the learning rate times the product of the two gradients.
-
-    `checkpoints` holds one `params` for each. The other arguments are those of `fit`. If buffers differ
-    between checkpoints, fit each with its own loss and `method="dot"`, and join them with `ensemble`.
-
-    >>> loss, x = lambda w, x: (x @ w).square().sum() / 2, torch.eye(2)
-    >>> fgrad.influence.tracin(loss, [torch.ones(2), 3 * torch.ones(2)], x, [1.0, 0.5]).scores(x[:1])
-    tensor([[5.5000, 0.0000]])
-    """
-    if isinstance(checkpoints, (Mapping, Tensor, str)):
-        raise TypeError(
-            f"checkpoints is a list with params for each checkpoint, but got {describe(checkpoints)}."
-        )
-    dot = functools.partial(fit, method="dot", batch_size=batch_size, in_axes=in_axes, within=within)
-    fits = [dot(loss, params, data, group=group, progress=progress) for params in checkpoints]
-    if not fits:
-        raise ValueError("checkpoints is empty. Pass at least one.")
-    is_one = isinstance(learning_rates, numbers.Real) or getattr(learning_rates, "ndim", 1) == 0
-    rates: Any = [learning_rates] * len(fits) if is_one else learning_rates
-    return ensemble(fits, rates)
 
 
 def _shares(weights: Sequence[float] | Tensor | None, count: int) -> list[float]:
