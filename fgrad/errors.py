@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dis
+import errno
 import os
 import sys
 import traceback
@@ -17,6 +18,8 @@ import torch
 F = TypeVar("F", bound=Callable[..., Any])
 
 _RELAYS: set[CodeType] = set()
+# The CPU's allocator, C++, MPS and CUDA's libraries all raise a plain RuntimeError.
+_OUT_OF_MEMORY = ("DefaultCPUAllocator", "std::bad_alloc", "out of memory", "_STATUS_ALLOC_FAILED")
 _LIBRARIES = tuple(os.path.dirname(path) + os.sep for path in (__file__, torch.__file__))
 
 
@@ -111,9 +114,10 @@ def summary(error: BaseException) -> str:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    # The CPU's allocator raises a plain RuntimeError.
-    is_cpus = isinstance(error, RuntimeError) and "DefaultCPUAllocator" in str(error)
-    return is_cpus or isinstance(error, (MemoryError, torch.OutOfMemoryError))
+    if isinstance(error, RuntimeError) and any(sign in str(error) for sign in _OUT_OF_MEMORY):
+        return True
+    is_unmapped = isinstance(error, OSError) and error.errno == errno.ENOMEM
+    return is_unmapped or isinstance(error, (MemoryError, torch.OutOfMemoryError))
 
 
 def is_own_bug(error: BaseException) -> bool:

@@ -121,8 +121,16 @@ def normal(
     dtype = _floating(dtype)
     if dtype.is_complex:
         return _complex(normal(key, (*_sizes(shape), 2), dtype.to_real(), device=device)) * math.sqrt(0.5)
-    values = by_quantile(lambda unit: torch.erfinv(2 * unit - 1) * math.sqrt(2), key, shape, device)
-    return values.to(dtype)
+    return by_quantile(_normal_quantile, key, shape, device).to(dtype)
+
+
+def normal_from(key: Tensor, start: int, count: int, device: Device) -> Tensor:
+    """So many of the values of `normal`, flattened, from entry `start` on."""
+    return by_quantile(_normal_quantile, key, count, device, start)
+
+
+def _normal_quantile(unit: Tensor) -> Tensor:
+    return torch.erfinv(2 * unit - 1) * math.sqrt(2)
 
 
 def bernoulli(
@@ -180,10 +188,11 @@ def single(key: Tensor) -> Tensor:
     return key.reshape(2)
 
 
-def bits(key: Tensor, shape: Shape, device: Device = None) -> Tensor:
-    """64 random bits for each entry."""
+def bits(key: Tensor, shape: Shape, device: Device = None, start: int = 0) -> Tensor:
+    """64 random bits for each entry, after those of `start` entries."""
     key = single(key).to(device)
-    return _words(key, _counters(_sizes(shape), key.device), _DRAWS)
+    counters = _counters(_sizes(shape), key.device)
+    return _words(key, counters + start if start else counters, _DRAWS)
 
 
 def integers(key: Tensor, shape: Shape, bound: int | Tensor, device: Device = None) -> Tensor:
@@ -191,10 +200,12 @@ def integers(key: Tensor, shape: Shape, bound: int | Tensor, device: Device = No
     return torch.remainder(_top(bits(key, shape, device), 63), bound)
 
 
-def by_quantile(quantile: Callable[[Tensor], Tensor], key: Tensor, shape: Shape, device: Device) -> Tensor:
+def by_quantile(
+    quantile: Callable[[Tensor], Tensor], key: Tensor, shape: Shape, device: Device, start: int = 0
+) -> Tensor:
     """A function of float64 values strictly between 0 and 1. A device without float64 gets it rounded."""
     target = single(key).device if device is None else torch.device(device)
-    unit = (_top(bits(key, shape, devices.float64_home(target)), 52).double() + 0.5) * 2.0**-52
+    unit = (_top(bits(key, shape, devices.float64_home(target), start), 52).double() + 0.5) * 2.0**-52
     return devices.delivered(quantile(unit), target)
 
 

@@ -159,7 +159,7 @@ class Data:
         if (every := self._positions()) is not None:
             # Examples that a loader never puts together may not fit together, as with sorted lengths.
             with tolerating():
-                [examples] = self._read([_evenly(every, least)])
+                [examples] = self._read([list(evenly(every[-1].stop, max(len(every[0]), least)))])
                 return examples
         return next(iter(self))[1]
 
@@ -199,7 +199,8 @@ class Data:
             raise ValueError(f"{self._role} is empty. Pass at least one example.")
 
 
-def _evenly(batches: list[range], least: int) -> list[int]:
-    """As many indices as a batch has."""
-    places = np.linspace(0, batches[-1][-1], max(len(batches[0]), least))
-    return sorted({round(place) for place in places.tolist()})
+def evenly(size: int, count: int) -> Indices:
+    """At most `count` of `range(size)`."""
+    return (
+        range(size) if size <= count else [round(place) for place in np.linspace(0, size - 1, count).tolist()]
+    )

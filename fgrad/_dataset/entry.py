@@ -10,6 +10,7 @@ import torch
 
 from fgrad import _torch
 from fgrad._dataset.group import Group
+from fgrad._dataset.room import halving
 from fgrad._dataset.watch import one_call
 from fgrad._torch.devices import without_autocast
 
@@ -18,12 +19,15 @@ T = TypeVar("T")
 
 
 def numerical(function: Callable[P, T]) -> Callable[P, T]:
-    """For public functions whose results are plain numbers, in full precision and with no graph."""
+    """For public functions whose results are plain numbers, in full precision and with no graph.
+
+    If memory runs out, the function is called again with smaller batches.
+    """
 
     @functools.wraps(function)
     def plain(*args: P.args, **kwargs: P.kwargs) -> T:
         with torch.inference_mode(False), torch.no_grad(), without_autocast(), one_call():
-            return function(*args, **kwargs)
+            return halving(lambda: function(*args, **kwargs))
 
     return _torch.entry_point(plain)
 

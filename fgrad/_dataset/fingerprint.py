@@ -93,7 +93,7 @@ def directions(training: Training) -> Tensor:
     """`(2, P)`: a random one, and that of the parameters, along which weight decay shows."""
     space = training.space
     found = torch.cat([space.noise(1), space.extract([tensor[None] for tensor in training.params.marked])])
-    return found / found.norm(dim=1, keepdim=True).clamp(min=1e-30)  # type: ignore[no-any-return]
+    return found.div_(found.norm(dim=1, keepdim=True).clamp(min=1e-30))
 
 
 def of_loss(training: Training) -> Tensor:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import math
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
@@ -50,17 +51,15 @@ class Gradients:
         return Gradients(space, [LeafGrads.of(o, len(vectors), [Dense.of(s)]) for o, s in pairs], start, noun)
 
     @classmethod
-    def join(cls, batches: Sequence[Gradients]) -> Gradients:
-        """To be kept, and multiplied with many others."""
-        batches = [
-            batch.with_leaves([leaf.for_many_products() for leaf in batch.leaves]) for batch in batches
-        ]
-        if len(batches) == 1:
-            return batches[0]
+    def join(cls, batches: Sequence[Gradients], spare: float = math.inf) -> Gradients:
+        """To be kept, and multiplied with many others. Building leaves for that may take `spare` bytes."""
         stops = list(itertools.accumulate(batch.size for batch in batches))
-        groups = list(map(range, [0, *stops], stops))
-        columns = zip(*(batch.leaves for batch in batches), strict=True)
-        return batches[0].with_leaves([LeafGrads.join(column, groups) for column in columns])
+        groups, leaves = list(map(range, [0, *stops], stops)), []
+        for column in zip(*(batch.leaves for batch in batches), strict=True):
+            parts = [leaf.for_many_products(spare * leaf.size / stops[-1]) for leaf in column]
+            spare -= sum(new.nbytes for new, old in zip(parts, column, strict=True) if new is not old)
+            leaves.append(parts[0] if len(parts) == 1 else LeafGrads.join(parts, groups))
+        return batches[0].with_leaves(leaves)
 
     def with_leaves(self, leaves: Sequence[LeafGrads]) -> Gradients:
         return Gradients(self.space, leaves, self.start, self.noun)
@@ -83,7 +82,7 @@ class Gradients:
 
     @property
     def nbytes(self) -> int:
-        return sum(factor.nbytes for factor in self._factors)
+        return sum(leaf.nbytes for leaf in self.leaves)
 
     @functools.cached_property
     def square_norms(self) -> Tensor:
@@ -166,6 +165,19 @@ class Gradients:
     def weighted_sums(self, weights: Tensor) -> Tensor:
         """(Q, B) -> (Q, P)"""
         return self.space.join([leaf.weighted_sums(weights) for leaf in self.leaves])
+
+    def summed(self) -> Gradients:
+        """Their sum as one example, in factors where those are smaller."""
+        return (
+            self.with_leaves([leaf.summed() for leaf in self.leaves])
+            if self.has_factors
+            else self.like(self.sum())
+        )
+
+    def plus(self, other: Gradients) -> Gradients:
+        """For two sums."""
+        pairs = zip(self.leaves, other.leaves, strict=True)
+        return self.with_leaves([LeafGrads(a.spec, 1, [*a.terms, *b.terms]).summed() for a, b in pairs])
 
     def sum(self) -> Tensor:
         """(1, P)"""

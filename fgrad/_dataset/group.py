@@ -5,15 +5,17 @@ from __future__ import annotations
 import atexit
 import contextlib
 import functools
+import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from fgrad.errors import summary
+from fgrad._factors.memory import TooLargeError
+from fgrad.errors import is_out_of_memory, summary
 from fgrad.tree.core import describe
 
 T = TypeVar("T")
@@ -22,6 +24,35 @@ T = TypeVar("T")
 _busy: set[int] = set()
 
 EXIT_PAUSE_SECONDS = 0.2
+_RAN_OUT = "a lack of memory"
+
+
+class _Thread(threading.local):
+    group: Group | None = None  # of the call that it is in
+    is_retrying = False
+
+
+_thread = _Thread()
+
+
+class _AnotherRanOutError(MemoryError):
+    """All ranks start again."""
+
+
+def is_retried(error: Exception) -> bool:
+    return (
+        _thread.is_retrying and is_out_of_memory(error) and not isinstance(error, (TooLargeError, RankError))
+    )
+
+
+@contextlib.contextmanager
+def retrying() -> Iterator[Callable[[], Group]]:
+    """Inside, running out of memory is left to the caller. It gives the group, which may join in later."""
+    outer, _thread.is_retrying = _thread.group, True
+    try:
+        yield lambda: _thread.group or Group()
+    finally:
+        _thread.group, _thread.is_retrying = outer, False
 
 
 @functools.cache
@@ -72,17 +103,28 @@ class Group:
             yield
             return
         _busy.add(id(self.handle))
+        _thread.group = self
         try:
             yield
             self._exchange("the end of the call", None)
         except RankError:
             raise
         except Exception as error:
-            with contextlib.suppress(RuntimeError):  # others may have failed too, or be gone
-                self._exchange("", None, summary(error))
+            if not is_retried(error):
+                with contextlib.suppress(RuntimeError):  # others may have failed too, or be gone
+                    self._exchange("", None, summary(error))
             raise
         finally:
             _busy.discard(id(self.handle))
+            _thread.group = self if _thread.is_retrying else None
+
+    def ran_out(self, error: Exception, value: T) -> list[T]:
+        """All call this after an error that `is_retried`. It gives the values of those that ran out."""
+        is_own = not isinstance(error, _AnotherRanOutError)
+        if is_own and self.size > 1:
+            with contextlib.suppress(_AnotherRanOutError):
+                self._exchange(_RAN_OUT, None)
+        return [theirs for has_run_out, theirs in self.gather((is_own, value)) if has_run_out]
 
     def gather(self, value: T) -> list[T]:
         """Every rank's plain value."""
@@ -96,8 +138,8 @@ class Group:
         if self.size == 1:
             return tensor
         place = _place_of_sums(dist.get_backend_config(self.handle))
-        self._exchange(f"a sum of {tuple(tensor.shape)} in {tensor.dtype}", None)
         total = tensor.to(place).contiguous()
+        self._exchange(f"a sum of {tuple(tensor.shape)} in {tensor.dtype}", None)
         dist.all_reduce(total, group=self.handle)
         return total.to(tensor.device)
 
@@ -111,6 +153,8 @@ class Group:
         for rank, (reason, _, _) in enumerate(answers):
             if reason is not None:
                 raise RankError(f"Rank {rank} failed with {reason}")
+        if any(theirs == _RAN_OUT for _, theirs, _ in answers):
+            raise _AnotherRanOutError("Another rank has run out of memory.")
         for rank, (_, theirs, _) in enumerate(answers):
             if theirs != answers[0][1]:
                 raise RankError(

@@ -22,14 +22,18 @@ from fgrad.per_example.engine import GradientPass
 from fgrad.per_example.values import per_example_values
 
 OTHER_GRADIENTS = "the loss, or the frozen state that it uses, gives other gradients"
-_MOST_IN_BATCH = 8
+_MOST_IN_BATCH, _MOST_BYTES = 8, 2**29
 
 
 def of_loss(training: Training) -> dict[str, Any]:
     """All that takes no pass of the loss over the data."""
     training.check_unchanged()
     assert training.watch is not None
-    count = min(max(next(iter(training.data))[1].size, 2), _MOST_IN_BATCH)
+    first = next(iter(training.data))[1]
+    # This depends on the model alone, and not on the memory that happens to be free.
+    is_large = training.sizing and _MOST_IN_BATCH * training.sizing.first_bytes > _MOST_BYTES
+    count = 2 if is_large and not training.objective.depends_on_batches else first.size
+    count = min(max(count, 2), _MOST_IN_BATCH)
     return {
         "objective": training.objective.kind,
         "batches": batch_sizes(training),
@@ -165,7 +169,7 @@ def _change_of_values(training: Training, stored: Mapping[str, Any], old: Tensor
 
 def _of_first_batch(training: Training, count: int) -> Tensor | None:
     """`(3, 1)`: the norm and two products of the first examples' gradient as one batch, if it has one."""
-    batch = next(training.batches("", training.data.for_digest()))
+    batch = training.moved(*next(iter(training.data.for_digest())))
     found = None
     with tolerating():  # the loss may take one example only
         rows = range(min(count, batch.examples.size))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import operator
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple, Self
 
 import torch
@@ -13,16 +13,20 @@ from torch import Tensor
 from fgrad import tree
 from fgrad._batching.batch import Axes
 from fgrad._core.arguments import check_count
-from fgrad._dataset.batches import Data
+from fgrad._dataset.batches import Data, evenly
 from fgrad._dataset.chunking import least_to_stand
 from fgrad._dataset.gradients import Gradients, Noun
 from fgrad._dataset.group import Group
 from fgrad._dataset.progress import Progress
+from fgrad._dataset.room import SMALLER_BATCHES, SMALLER_EXAMPLES, Room, advise
+from fgrad._dataset.sizing import Cut, Sizing
 from fgrad._dataset.space import Space
 from fgrad._dataset.watch import DataWatch
 from fgrad._staging.replay import Replayer
 from fgrad.per_example.examples import Examples
 from fgrad.tree.display import counted
+
+Cutter = Callable[[Examples, Data], Cut]
 
 
 class Batch(NamedTuple):
@@ -65,7 +69,9 @@ class Passes:
         self.shows_progress = progress and group.rank == 0
         self.source, self.data = source, self.read(source, role)
         self.data_watch = DataWatch(self.data.tensors_at_hand() if role == "data" else [])
-        self._has_one_device = len({spec.device for spec in space.specs}) == 1
+        self.sizing: Sizing | None = None  # without one, batches stay as they are read
+        # Where examples go. With parameters on several devices, that is left to the loss.
+        self.device = space.device if len({spec.device for spec in space.specs}) == 1 else None
 
     def read(self, source: Any, role: str) -> Data:
         return Data(source, role, self.in_axes, self.batch_size, self.space.dtype.to_real())
@@ -101,6 +107,7 @@ class Passes:
         """Reads the same batches as `first`."""
         other = copy.copy(self)
         other.source, other.data, other.batch_size = first.source, first.data, first.batch_size
+        other.sizing = first.sizing
         other.group, other.shows_progress, other.data_watch = (
             first.group,
             first.shows_progress,
@@ -114,6 +121,11 @@ class Passes:
         return self.data.size or sum(self.data.batch_sizes())
 
     @property
+    def room(self) -> Room:
+        """For batches. The members of an ensemble have one."""
+        return (self.sizing or self.space).room
+
+    @property
     def noun(self) -> Noun:
         return Noun("training example", self.data.sampling.order)
 
@@ -121,22 +133,46 @@ class Passes:
         size = self.data.size
         return "a stream of training examples" if size is None else counted(size, "training example")
 
-    def batches(self, title: str, data: Data | None = None) -> Iterator[Batch]:
-        """This rank's share of the training data, or all of `data`."""
+    def cut(self, examples: Examples, data: Data, is_check: bool = False) -> Cut:
+        """For a batch of `data`. With `is_check`, for a look at how its examples combine."""
+        if self.data.is_settled:
+            advise(f"{SMALLER_BATCHES} Pass a smaller batch_size, or select fewer parameters.")
+        elif self.sizing:
+            advise(f"Smaller batches would not help. {SMALLER_EXAMPLES}")
+            return self.sizing.cut(examples, data.has_own_batches, is_check)
+        return Cut.none(examples)
+
+    def pieces(self, start: int, examples: Examples, data: Data, cut: Cut) -> Iterator[Batch]:
+        """Of a batch that was read, on the device and with their weights."""
+        whole = Batch(start, examples) if cut.most < examples.size else None
+        for rows in cut.pieces(examples.size):
+            self.room.hold("batch", len(rows), cut.bytes_each, cut.least)
+            yield self.placed(start + rows.start, examples.part(rows), data)._replace(whole=whole)
+        self.room.hold("batch", 0, 0)
+
+    def batches(self, title: str, data: Data | None = None, cut: Cutter | None = None) -> Iterator[Batch]:
+        """This rank's share of the training data, or all of `data`, in pieces that fit in memory."""
         rank, ranks = (self.group.rank, self.group.size) if data is None else (0, 1)
         data, replayer = data or self.data, Replayer()
         if data is self.data:
             self.data_watch.check()
+        if cut is None:
+            self.room.look_again()
+        pieces = (
+            piece
+            for start, examples in data.shard(rank, ranks)
+            for piece in self.pieces(start, examples, data, (cut or self.cut)(examples, data))
+        )
         with Progress(title, size := data.size, self.shows_progress) as progress:
-            for replayer.done, (start, examples) in enumerate(data.shard(rank, ranks)):
-                stop = start + examples.size
+            for replayer.done, batch in enumerate(pieces):
+                stop = batch.start + (count := batch.examples.size)
                 # A stream is likely to go on for as long as it has lasted.
-                replayer.left = replayer.done if size is None else (size - stop) // examples.size // ranks
-                yield self.placed(start, examples, data)._replace(replayer=replayer)
+                replayer.left = replayer.done if size is None else (size - stop) // count // ranks
+                yield batch._replace(replayer=replayer)
                 progress.reach(stop)
 
     def moved(self, start: int, examples: Examples) -> Batch:
-        return Batch(start, examples.to(self.space.device) if self._has_one_device else examples)
+        return Batch(start, examples if self.device is None else examples.to(self.device))
 
     def placed(self, start: int, examples: Examples, data: Data | None = None) -> Batch:
         """On the device, and with its weights."""
@@ -149,11 +185,24 @@ class Passes:
         return self.moved(*next(iter(self.data))).part(range(1))
 
     def spread(self) -> Batch:
-        return self.moved(0, self.data.spread())
+        """As many examples as run at once, from all over the data."""
+        return self.thinned(self.data.spread())
+
+    def thinned(self, examples: Examples, is_check: bool = False) -> Batch:
+        """As many of these as run at once, evenly spaced."""
+        cut = self.cut(examples, self.data, is_check)
+        if cut.most < examples.size:
+            examples = examples.part(evenly(examples.size, cut.most))
+        self.room.hold("batch", examples.size, cut.bytes_each, cut.least)
+        return self.moved(0, examples)
 
     def samples(self, count: int) -> list[Batch]:
         """A few unlike examples."""
-        return [self.moved(0, self.data.spread(count))]
+        examples = self.data.spread(count)
+        cut = self.cut(examples, self.data)
+        rows = evenly(examples.size, max(cut.most, count))
+        self.room.hold("batch", min(len(rows), cut.most), cut.bytes_each, cut.least)
+        return [self.moved(0, examples.part(rows[part.start : part.stop])) for part in cut.pieces(len(rows))]
 
     def total(self, parts: Iterable[Tensor], *shape: int) -> Tensor:
         """The sum of every rank's parts."""

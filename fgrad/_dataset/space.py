@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -10,8 +11,10 @@ import torch
 from torch import Tensor
 
 from fgrad import random
+from fgrad._dataset.room import Room
 from fgrad._factors.entries import Entries, mask_of
 from fgrad._factors.leaf import LeafGrads, TensorSpec
+from fgrad._factors.memory import pieces
 from fgrad.transforms.grad import MarkedCall
 from fgrad.tree.core import describe
 from fgrad.tree.filters import resolve
@@ -38,6 +41,7 @@ class Space:
         self.counts = [spec.count for spec in self.specs]
         self.size = sum(self.counts)
         self.device = self.specs[0].device
+        self.room = Room(self.device)
         self.dtype = functools.reduce(torch.promote_types, (o.wide_dtype for o in self.specs))
 
     @property
@@ -70,7 +74,12 @@ class Space:
 
     def noise(self, count: int) -> Tensor:
         """(count, P): normal values, always the same."""
-        return random.normal(random.key(0, device="cpu"), (count, self.size), self.dtype, device=self.device)
+        key = random.key(0, device="cpu")
+        found = torch.empty(count, self.size, dtype=self.dtype, device=self.device)
+        flat = (torch.view_as_real(found) if found.is_complex() else found).view(-1)
+        for part in pieces(len(flat), 16, self.device):  # a draw goes through many 8-byte temporaries
+            flat[part] = random.normal_from(key, part.start, part.stop - part.start, self.device)
+        return found.mul_(math.sqrt(0.5)) if found.is_complex() else found
 
     def spread(self, numbers: Sequence[float]) -> Tensor:
         """(P,): each leaf's number on all its entries."""

@@ -19,8 +19,10 @@ from fgrad._dataset import rounding
 from fgrad._dataset.batches import Data
 from fgrad._dataset.gradients import Gradients
 from fgrad._dataset.group import Group
-from fgrad._dataset.passes import Batch, Passes
+from fgrad._dataset.passes import Batch, Cutter, Passes
 from fgrad._dataset.replay import replayed, replayed_block
+from fgrad._dataset.room import SMALLER_EXAMPLES, advise
+from fgrad._dataset.sizing import Sizing
 from fgrad._dataset.space import Space
 from fgrad._dataset.watch import LossWatch
 from fgrad._objects.parts import Sealed
@@ -78,10 +80,17 @@ class Training(Passes):
         return self.derived_from or self
 
     def start_watching(self, sample: Examples) -> None:
+        """Of the loss, and of the memory that it takes. All ranks call this together."""
         assert self._snapshot is not None
+        advise(f"That was on the first examples alone. {SMALLER_EXAMPLES}")
         self.watch = self.watch or LossWatch(
             self._snapshot, self.loss, self.params, self._given, sample, self.is_low_precision
         )
+        self.space.room.agree(self.group)
+        self.sizing = self.sizing or Sizing(
+            GradientPass(self.loss, self.params), self.space.room, self.device
+        )
+        self.sizing.start(sample, self.group)
 
     def check_unchanged(self) -> None:
         """Of the loss. Each pass checks its data too."""
@@ -108,9 +117,9 @@ class Training(Passes):
         check_callable(loss)
         return _UnderAutocast(loss, self._autocast) if self._autocast else loss
 
-    def batches(self, title: str, data: Data | None = None) -> Iterator[Batch]:
+    def batches(self, title: str, data: Data | None = None, cut: Cutter | None = None) -> Iterator[Batch]:
         self.check_unchanged()
-        return super().batches(title, data)
+        return super().batches(title, data, cut)
 
     def gradients(self, title: str = "training data") -> Iterator[Gradients]:
         for batch in self.batches(title):

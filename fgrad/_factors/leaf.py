@@ -17,11 +17,12 @@ from fgrad import _torch
 from fgrad._core.indices import Indices, in_order, pick
 from fgrad._factors.memory import pieces
 from fgrad._factors.pages import allocate, allocate_zeros
-from fgrad._factors.terms import Dense, LowRank, Rows, Term, is_plain, square, square_sum
+from fgrad._factors.terms import Dense, Factored, LowRank, Rows, Term, is_plain, square, square_sum
 from fgrad._torch import devices
 
 # A sum this much smaller than its parts has lost too many digits, and is redone from the gradient itself.
 _CANCELLED = 1 / 256
+_MOST_POSITIONS = 2048  # a norm takes their square
 
 
 @dataclass(frozen=True)
@@ -132,14 +133,29 @@ class LeafGrads:
 
         return LeafGrads(self.spec, self.size, list(map(scale, self.terms)))
 
-    def for_many_products(self) -> LeafGrads:
-        """Built once, if each `cross` would build it again and it is not much larger than its factors."""
+    @property
+    def nbytes(self) -> int:
+        return sum(part.nbytes for term in self.terms for part in term.parts)
+
+    def for_many_products(self, spare: float = math.inf) -> LeafGrads:
+        """Built once, if each `cross` would build it again and it is not much larger than its factors.
+
+        It stays in factors if that would take more than `spare` bytes.
+        """
         forms = [term.factored() for term in self.terms if not isinstance(term, (LowRank, Dense))]
-        held = sum(part.numel() for term in self.terms for part in term.parts)
+        built = self.size * self.spec.count * self.spec.wide_dtype.itemsize
         is_rebuilt = any(form is None or form.cross_cost(form) > form.count for form in forms)
-        if not is_rebuilt or self.size * self.spec.count > 4 * held:
+        if not is_rebuilt or built > min(4 * self.nbytes, spare):
             return self
         return LeafGrads(self.spec, self.size, [Dense.of(self.copy())])
+
+    def summed(self) -> LeafGrads:
+        """The sum as one example. It stays in factors while those are smaller, and have few positions."""
+        terms = [term.as_one() for term in self.terms if isinstance(term, Factored)]
+        if len(terms) < len(self.terms) or sum(term.positions for term in terms) > _MOST_POSITIONS:
+            total = self.weighted_sum(self.spec.zeros(self.size) + 1)
+            return LeafGrads(self.spec, 1, [Dense.of(total[None])])
+        return LeafGrads.of(self.spec, 1, terms)
 
     def double(self) -> LeafGrads:
         terms = [

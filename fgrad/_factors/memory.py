@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import contextlib
-import os
 from collections.abc import Callable, Sequence
-from pathlib import Path
 
+import psutil
 import torch
 from torch import Tensor
+
+from fgrad._factors import cgroups
 
 
 def pieces(count: int, elements_each: int, device: torch.device) -> list[slice]:
@@ -21,26 +21,38 @@ def piecewise(compute: Callable[[slice], Tensor], parts: Sequence[slice], axis: 
     return compute(parts[0]) if len(parts) == 1 else torch.cat([compute(part) for part in parts], axis)
 
 
+class TooLargeError(MemoryError):
+    """A refusal that smaller batches would not mend."""
+
+
 def available(device: torch.device) -> int | None:
-    """Free bytes, where that can be known."""
+    """The bytes that this process can still get, where that can be known."""
     if device.type == "cuda":
-        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-        return torch.cuda.mem_get_info(device)[0] + cached
+        free, total = torch.cuda.mem_get_info(device)
+        allowed = int(total * torch.cuda.get_per_process_memory_fraction(device))
+        return min(free + torch.cuda.memory_reserved(device), allowed) - torch.cuda.memory_allocated(device)
+    if device.type == "mps":
+        return max(torch.mps.recommended_max_memory() - torch.mps.current_allocated_memory(), 0)
     if device.type != "cpu":
         return None
-    limits = []
-    with contextlib.suppress(AttributeError, ValueError, OSError):
-        limits.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
-    with contextlib.suppress(OSError, ValueError, IndexError):
-        limits.append(1024 * int(Path("/proc/meminfo").read_text().split("MemAvailable:")[1].split()[0]))
-    for container_limit in ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"):
-        with contextlib.suppress(OSError, ValueError):
-            limits.append(int(Path(container_limit).read_text()))
-    return min(limits, default=None)
+    return max(min([psutil.virtual_memory().available, *cgroups.free_bytes(), *_under_own_limits()]), 0)
+
+
+def _under_own_limits() -> list[int]:
+    """What `ulimit` and `prlimit` leave. They count memory that is mapped, even if it was never touched."""
+    if not psutil.LINUX:
+        return []
+    process = psutil.Process()
+    used = process.memory_info()
+    pairs = (
+        (process.rlimit(psutil.RLIMIT_DATA)[0], used.data),
+        (process.rlimit(psutil.RLIMIT_AS)[0], used.vms),
+    )
+    return [limit - use for limit, use in pairs if limit != psutil.RLIM_INFINITY]
 
 
 def require(size: int, device: torch.device, what: str, remedy: str) -> None:
     if size > 2**26 and (free := available(device)) is not None and size > free:
-        raise MemoryError(
+        raise TooLargeError(
             f"{what} needs {size / 1e9:,.1f} GB on {device}, but {free / 1e9:,.1f} GB are free. {remedy}"
         )

@@ -41,6 +41,11 @@ def allocate_zeros(shape: Sequence[int], dtype: torch.dtype, device: torch.devic
     return torch.frombuffer(_fresh(size), dtype=dtype).view(shape).detach()
 
 
+def release() -> None:
+    """Idle blocks count against a process's own limits."""
+    _idle.clear()
+
+
 def _fresh(size: int) -> mmap.mmap:
     return mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
 

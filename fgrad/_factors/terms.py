@@ -256,6 +256,10 @@ class Factored(Term):
     def factored(self) -> Factored:
         return self
 
+    def as_one(self) -> Self:
+        """The sum over the examples."""
+        return self.map(_as_one_example)
+
     def paired(self, other: Factored) -> Tensor:
         """(B,): each example's product with the same example of `other`."""
 
@@ -283,10 +287,10 @@ class Factored(Term):
             if isinstance(self, Rows):
                 return torch.where(self.left == other.left.T, rights, 0)
             return rights * _products(self.left, other.left)
-        queries = other.map(_as_one_example)
+        queries = other.as_one()
 
         def products(examples: slice) -> Tensor:
-            pairs = _position_products(self[examples].map(_as_one_example), queries)
+            pairs = _position_products(self[examples].as_one(), queries)
             return pairs.reshape(
                 examples.stop - examples.start, self.positions, other.size, other.positions
             ).sum((1, 3))

@@ -16,7 +16,7 @@ from fgrad._staging.aliases import wrongly_shared
 from fgrad._staging.recording import Trace
 from fgrad._staging.signature import Signature, outline
 from fgrad._torch.devices import autocast_settings, without_autocast
-from fgrad.errors import summary, warn
+from fgrad.errors import is_out_of_memory, summary, warn
 from fgrad.tree.core import Tree
 
 _MOST_SHARED = 128
@@ -58,7 +58,9 @@ class Graph:
         else:
             try:
                 *outputs, checks = self._run(*inputs)
-            except (RuntimeError, IndexError):  # on a branch that these values would not take
+            except (RuntimeError, IndexError) as error:  # on a branch that these values would not take
+                if is_out_of_memory(error):
+                    raise
                 return Broken(self.assumptions[0])
             if not all(holds := checks.tolist()):
                 return Broken(self.assumptions[holds.index(False)])

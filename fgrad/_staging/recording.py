@@ -24,7 +24,7 @@ from fgrad._staging.floats import has_slope_at_bounds
 from fgrad._staging.tracing import GiveUp, Reads, Tracer
 from fgrad._torch import tracing
 from fgrad._torch.dispatch import Dispatching
-from fgrad.errors import WriteToClosureError, summary, users_line
+from fgrad.errors import WriteToClosureError, is_out_of_memory, summary, users_line
 from fgrad.tree.core import Tree, describe
 
 aten = torch.ops.aten
@@ -87,6 +87,8 @@ def record(
     except WriteToClosureError:
         raise
     except Exception as error:
+        if is_out_of_memory(error):
+            raise
         hint = ". If it needs a Python float, mark that argument static" if floats else ""
         reason = f"the code at {users_line(error)} cannot be traced ({summary(error)}){hint}"
         return Uncompiled(reason, not (recording.has_effects or tracing.is_from_compiler(error)))

@@ -17,6 +17,7 @@ from fgrad.influence import fit
 from fgrad.influence.indexing import store
 from fgrad.influence.methods import METHODS
 from tests.influence import stored
+from tests.small_memory import WIDE, Allocator, wide_loss, wide_task
 
 
 class Stream(IterableDataset):
@@ -77,7 +78,9 @@ def results(group, folder):
     found["hessian"] = fgrad.curvature.hessian(loss, params, data, batch_size=6, group=group).dense()
     fit(loss, params, data, method="trak", group=group).save(folder / "fit")
     found["loaded"] = fgrad.influence.load(folder / "fit", loss, params, data, group=group).self_influence()
-    return found | objectives(group, folder) | {"index": indexed(group, folder / "index")}
+    return (
+        found | objectives(group, folder) | running_out(group) | {"index": indexed(group, folder / "index")}
+    )
 
 
 def objectives(group, folder):
@@ -100,6 +103,27 @@ def objectives(group, folder):
         index.append(stored.examples(3, start=90))
         found[name] = [(f.scores(stored.QUERIES), f.self_influence()) for f in (fitted, loaded, index)]
     return found
+
+
+def running_out(group):
+    """Only one rank runs out of memory, and all start again with the same smaller batches."""
+    params, data = wide_task()
+    queries, is_short = (data[0][:7], data[1][:7]), group is not None and group.rank() == 1
+    settings = {"method": "datainf", "damping": 0.1, "batch_size": 12, "group": group}
+    fitted, dots = (
+        fit(wide_loss, params, data, **settings),
+        fit(wide_loss, params, data, method="dot", group=group),
+    )
+    found = []
+    for call in (
+        lambda: fit(wide_loss, params, data, **settings).scores(queries),
+        fitted.self_influence,
+        lambda: dots.scores(queries),
+    ):
+        with Allocator(4 * 4 * WIDE if is_short else torch.inf) as allocator:
+            found.append(call())
+        assert bool(allocator.failures) == is_short
+    return {"running out": found}
 
 
 def indexed(group, folder):

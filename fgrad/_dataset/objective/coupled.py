@@ -13,7 +13,7 @@ from fgrad._core.results import Loss
 from fgrad._dataset.batches import Data
 from fgrad._dataset.gradients import Gradients
 from fgrad._dataset.objective.structure import Coupled
-from fgrad._dataset.passes import Batch
+from fgrad._dataset.passes import Batch, Cutter
 from fgrad._dataset.removal import Removal, Removals
 from fgrad._dataset.training import Objective, Training
 from fgrad.per_example.blocks import Notices
@@ -78,7 +78,7 @@ class _WholeBatches(Training):
     def size(self) -> int:
         return self.count
 
-    def batches(self, title: str, data: Data | None = None) -> Iterator[Batch]:
+    def batches(self, title: str, data: Data | None = None, cut: Cutter | None = None) -> Iterator[Batch]:
         numbers = itertools.count(self.group.rank, self.group.size) if data is None else itertools.count()
         return map(_as_one_example, numbers, self.origin.batches(title, data))
 

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
+import sys
 from typing import Any
 
 from torch import Tensor
@@ -17,30 +19,33 @@ from fgrad._dataset.objective.gates import Gates
 from fgrad._dataset.objective.search import Search
 from fgrad._dataset.objective.structure import Coupled, Weighted
 from fgrad._dataset.objective.weighted import WeightedObjective
+from fgrad._dataset.sizing import LEAST_SAMPLE
 from fgrad._dataset.training import Objective, Training
 from fgrad.per_example.values import keeping_example_axis, per_example_values
 
 # Examples that interact, if no batch size is given. Each reruns the loss on the others.
 _MOST_IN_ONE_BATCH = 8192
-_LEAST_SAMPLE = 8  # examples on which a loss is checked
 
 
 @numerical
 def find_objective(training: Training) -> None:
     """All ranks call this together."""
     data, params = training.data, training.params
-    spread = training.moved(0, data.spread(_LEAST_SAMPLE)).examples
-    training.start_watching(spread)
-    few = spread.part(list(range(0, spread.size, max(spread.size // (4 * _LEAST_SAMPLE), 1))))
+    spread = data.spread(LEAST_SAMPLE)
+    training.start_watching(training.moved(0, spread.part(range(min(spread.size, 2)))).examples)
+    few = spread.part(list(range(0, spread.size, max(spread.size // (4 * LEAST_SAMPLE), 1))))
+    few = training.thinned(few, is_check=True).examples
+    cut = functools.partial(training.cut, is_check=True)
 
-    first = itertools.chain([few], (training.moved(*batch).examples for batch in data))
+    pieces = (training.pieces(start, examples, data, cut(examples, data)) for start, examples in data)
+    first = itertools.chain([few], (piece.examples for piece in itertools.chain.from_iterable(pieces)))
     search = Search(training.loss, params, first, training.is_low_precision)
     # Ranks share the look for news. In the rare case that there is any, each needs all of it.
-    own = training.batches("checking the loss")
+    own = training.batches("checking the loss", cut=cut)
     if training.group.size == 1:
         search.extend(own)
     elif any(training.group.gather(next(search.news(own), None) is not None)):
-        search.extend(training.batches("checking the loss", data))
+        search.extend(training.batches("checking the loss", data, cut))
     structure = search.structure
     if len(set(training.group.gather(type(structure).__name__))) > 1:
         raise ValueError("The ranks disagree on how the loss combines examples. Give all the same loss.")
@@ -49,6 +54,8 @@ def find_objective(training: Training) -> None:
         training.objective = WeightedObjective(training, structure)
     elif isinstance(structure, Coupled):
         _settle_batches(training, structure)
+        assert training.sizing is not None
+        training.sizing.require_whole(few, min(training.data.batch_size, data.size or sys.maxsize))
         training.objective = CoupledObjective(training, structure)
     if training.group.size > 1:
         identity.check_ranks_have_one_loss(training)
@@ -82,7 +89,7 @@ def _settle_batches(training: Training, structure: Coupled) -> None:
 def check_slope(training: Training) -> None:
     """For results that rest on second derivatives."""
     spread, params = training.spread(), training.params
-    few = spread.part(range(min(_LEAST_SAMPLE, spread.examples.size))).examples
+    few = spread.part(range(min(LEAST_SAMPLE, spread.examples.size))).examples
 
     def value(leaves: list[Tensor], gates: Gates) -> Tensor:
         def loss(*args: Any) -> Tensor:
