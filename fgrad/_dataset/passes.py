@@ -148,7 +148,6 @@ class Passes:
         for rows in cut.pieces(examples.size):
             self.room.hold("batch", len(rows), cut.bytes_each, cut.least)
             yield self.placed(start + rows.start, examples.part(rows), data)._replace(whole=whole)
-        self.room.hold("batch", 0, 0)
 
     def batches(self, title: str, data: Data | None = None, cut: Cutter | None = None) -> Iterator[Batch]:
         """This rank's share of the training data, or all of `data`, in pieces that fit in memory."""
@@ -170,6 +169,7 @@ class Passes:
                 replayer.left = replayer.done if size is None else (size - stop) // count // ranks
                 yield batch._replace(replayer=replayer)
                 progress.reach(stop)
+        self.room.hold("batch", 0, 0)
 
     def moved(self, start: int, examples: Examples) -> Batch:
         return Batch(start, examples if self.device is None else examples.to(self.device))

@@ -110,17 +110,15 @@ def running_out(group):
     params, data = wide_task()
     queries, is_short = (data[0][:7], data[1][:7]), group is not None and group.rank() == 1
     settings = {"method": "datainf", "damping": 0.1, "batch_size": 12, "group": group}
-    fitted, dots = (
-        fit(wide_loss, params, data, **settings),
-        fit(wide_loss, params, data, method="dot", group=group),
-    )
+    fitted = fit(wide_loss, params, data, **settings)
+    dots = fit(wide_loss, params, data, method="dot", batch_size=12, group=group)
     found = []
     for call in (
         lambda: fit(wide_loss, params, data, **settings).scores(queries),
         fitted.self_influence,
         lambda: dots.scores(queries),
     ):
-        with Allocator(4 * 4 * WIDE if is_short else torch.inf) as allocator:
+        with Allocator(8 * 4 * WIDE if is_short else torch.inf) as allocator:
             found.append(call())
         assert bool(allocator.failures) == is_short
     return {"running out": found}
