@@ -2,7 +2,9 @@
 
 import difflib
 import html
-from collections.abc import Iterable, Sequence
+import itertools
+import re
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
 
 _LONGEST_CELL = 300
@@ -13,7 +15,11 @@ _RULE = "border-bottom:1px solid rgba(128,128,128,.6)"
 
 @dataclass(frozen=True, repr=False)
 class Table:
-    """Lines of text around aligned columns. Past `limit` rows, one line stands for those in the middle."""
+    """Lines of text around aligned columns.
+
+    Past `limit` rows, a table of names or paths folds its repeated blocks. If it is still too long, one line
+    stands for the rows in the middle.
+    """
 
     title: str
     header: Sequence[str] = ()
@@ -46,15 +52,14 @@ class Table:
             "".join(f"<div>{html.escape(line)}</div>" for line in text.splitlines())
             for text in (self.title, self.footer)
         )
-        # The classes stop Jupyter from typesetting what stands between dollar signs.
-        opening = '<div class="tex2jax_ignore mathjax_ignore" style="font-family:monospace">'
-        return f"{opening}{title}{body}{footer}</div>"
+        return html_block(f"{title}{body}{footer}")
 
     def _shown(self) -> tuple[list[list[str]], str, list[list[str]]]:
-        hidden, first = max(len(self.rows) - self.limit, 0), (self.limit + 1) // 2
+        folds = len(self.rows) > self.limit and self.header[0] in ("name", "path")
+        rows = _folded(self.rows) if folds else self.rows
+        hidden, first = max(len(rows) - self.limit, 0), (self.limit + 1) // 2
         head, tail = (
-            [list(map(_cell, row)) for row in part]
-            for part in (self.rows[:first], self.rows[first + hidden :])
+            [list(map(_cell, row)) for row in part] for part in (rows[:first], rows[first + hidden :])
         )
         return head, f"... {hidden:,} more" if hidden else "", tail
 
@@ -70,6 +75,36 @@ class Shown:
 
     def _repr_html_(self) -> str:
         return self._table()._repr_html_()
+
+
+def html_block(content: str) -> str:
+    """The classes stop Jupyter from typesetting what stands between dollar signs."""
+    return f'<div class="tex2jax_ignore mathjax_ignore" style="font-family:monospace">{content}</div>'
+
+
+def _folded(rows: Sequence[Sequence[str]]) -> list[Sequence[str]]:
+    """Rows that differ only in a number of their dotted names become one, as in `h.{0..5}.bias`."""
+    split = [(row[0].split("."), tuple(row[1:])) for row in rows]
+    for place in reversed(range(max(len(name) for name, _ in split))):
+        groups: dict[Hashable, list[int]] = {}
+        for n, (name, cells) in enumerate(split):
+            is_number = place < len(name) and re.fullmatch(r"0|[1-9][0-9]{0,8}", name[place])
+            groups.setdefault((*name[:place], *name[place + 1 :], cells) if is_number else n, []).append(n)
+        for first, *others in groups.values():
+            if others:
+                split[first][0][place] = _braced(sorted({int(split[n][0][place]) for n in (first, *others)}))
+        split = [split[first] for first, *_ in groups.values()]
+    return [(".".join(name), *cells) for name, cells in split]
+
+
+def _braced(numbers: list[int]) -> str:
+    """In the notation of a shell: `{0..5}`, `{0..8..2}`, `{0,3,4}`."""
+    steps = {b - a for a, b in itertools.pairwise(numbers)}
+    if len(numbers) > 2 and len(steps) == 1:
+        return f"{{{numbers[0]}..{numbers[-1]}{'' if steps == {1} else f'..{min(steps)}'}}}"
+    runs = [[n for _, n in run] for _, run in itertools.groupby(enumerate(numbers), lambda x: x[1] - x[0])]
+    parts = (f"{run[0]}..{run[-1]}" if len(run) > 2 else ",".join(map(str, run)) for run in runs)
+    return f"{{{','.join(parts)}}}"
 
 
 def printable(text: str) -> str:

@@ -21,7 +21,7 @@ class _Summary(str):
 
 
 def summary(tree: Tree, *, limit: int = 20) -> str:
-    """A table of the leaves, with totals. Past `limit` rows, those in the middle are left out.
+    """A table of the leaves, with totals. Past `limit` rows, repeated blocks fold, and then the middle goes.
 
     >>> fgrad.tree.summary({"fc": {"weight": torch.ones(2, 3), "bias": torch.ones(2)}})
     path       shape   dtype    device  count

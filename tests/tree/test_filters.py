@@ -122,5 +122,5 @@ def test_a_long_selection_prints_briefly():
     lines = repr(selection).splitlines()
     assert (len(selection), next(iter(selection)), "layers" in selection) == (300, "layers.0.weight", False)
     assert lines[0] == "Selection of 300 tensors, 30,000 values"
-    assert (len(lines), lines[12], lines[-1]) == (23, "... 280 more", "layers.299.weight  (10, 10)  100")
+    assert lines[2:] == ["layers.{0..299}.weight  (10, 10)  100"]
     assert "\n" not in repr(selection - "layers.0")
