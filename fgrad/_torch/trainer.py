@@ -6,6 +6,7 @@ import copy
 import importlib
 from typing import Any
 
+import torch
 from torch import nn
 
 
@@ -19,10 +20,10 @@ def on_device(trainer: Any, inputs: Any) -> Any:
 
 
 def on_one_rank(trainer: Any) -> Any:
-    """A shallow copy that does not wait for the other ranks, or scale its loss for them."""
+    """A shallow copy that does not wait for other ranks or GPUs, or scale its loss for them."""
     twin = copy.copy(trainer)
     twin.args = copy.copy(trainer.args)
-    twin.args.average_tokens_across_devices = False
+    twin.args.average_tokens_across_devices, twin.args._n_gpu = False, min(trainer.args.n_gpu, 1)
     return twin
 
 
@@ -42,3 +43,20 @@ def prepare(trainer: Any, model: nn.Module) -> None:
         hasattr(module, "neftune_noise_alpha") for module in model.modules()
     ):
         importlib.import_module("transformers.integrations.neftune").activate_neftune(model, alpha)
+
+
+def without_autocast(model: nn.Module) -> None:
+    """Takes from a copy of the model the mixed precision that `train()` has left on it."""
+    if "_original_forward" in vars(model):
+        model.forward = vars(model).pop("_original_forward")
+
+
+def stored_names(model: nn.Module) -> dict[str, str]:
+    """From the name under which `save_pretrained` stores a tensor to the model's own, where they differ."""
+    if not isinstance(model, importlib.import_module("transformers").PreTrainedModel):
+        return {}
+    blanks = {name: torch.empty_like(t, device="meta") for name, t in model.state_dict().items()}
+    names = {id(blank): name for name, blank in blanks.items()}
+    revert = importlib.import_module("transformers.core_model_loading").revert_weight_conversion
+    stored = revert(model, dict(blanks))
+    return {key: names[id(blank)] for key, blank in stored.items() if names.get(id(blank), key) != key}

@@ -4,9 +4,11 @@ from fgrad._dataset.group import RankError
 from fgrad.influence import evaluate
 from fgrad.influence.fitted import Fitted
 from fgrad.influence.fitting import ensemble, fit
+from fgrad.influence.from_trainer import from_trainer
 from fgrad.influence.indexing import Index, index
 from fgrad.influence.loading import load
 from fgrad.influence.questions import TopK
+from fgrad.influence.ranking import Ranking
 from fgrad.influence.recording.checking import Check
 from fgrad.influence.recording.replica import ReplayError
 from fgrad.influence.recording.run import Run
@@ -20,6 +22,7 @@ __all__ = [
     "Fitted",
     "Index",
     "RankError",
+    "Ranking",
     "ReplayError",
     "Run",
     "TopK",
@@ -27,6 +30,7 @@ __all__ = [
     "ensemble",
     "evaluate",
     "fit",
+    "from_trainer",
     "index",
     "load",
     "record",

@@ -16,6 +16,7 @@ from fgrad._dataset.group import Group
 from fgrad._dataset.sampling import Sampling
 from fgrad._dataset.training import Scale
 from fgrad.influence.queries import Reduction
+from fgrad.influence.ranking import Ranking, overview
 from fgrad.tree.core import describe
 from fgrad.tree.display import counted
 
@@ -30,6 +31,35 @@ class TopK(NamedTuple):
 
     values: Tensor
     indices: Tensor
+
+    def table(
+        self, texts: Any = None, *, queries: Any = None, tokenizer: Any = None, **columns: Any
+    ) -> Ranking:
+        """These results beside their texts, to look at, or for `.to_pandas()`.
+
+        `texts` has an entry for each training example, and `queries` one for each query: a list, a column of
+        a dataset, or with a `tokenizer` the data itself, whose token ids are decoded. Further `columns` have
+        an entry for each training example too.
+
+        >>> top = fgrad.influence.TopK(torch.tensor([[7.0, 5.0]]), torch.tensor([[2, 0]]))
+        >>> top.table(["red", "green", "blue"], queries=["The sky is"], source="abc")
+        query 0: The sky is
+        rank  index  score  source  text
+        1     2      +7     c       blue
+        2     0      +5     a       red
+        """
+        return Ranking(self.values, self.indices, texts, queries, tokenizer, columns)
+
+    def __repr__(self) -> str:
+        plain = f"TopK(values={self.values!r}, indices={self.indices!r})"
+        return plain if plain.count("\n") < 10 or not self._are_results() else repr(overview(*self))
+
+    def _repr_html_(self) -> str | None:
+        return overview(*self)._repr_html_() if self._are_results() else None
+
+    def _are_results(self) -> bool:
+        """As a tree, it may have been mapped to anything."""
+        return all(isinstance(part, Tensor) and part.ndim == 2 for part in self)
 
 
 class Columns(NamedTuple):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import collections
-import copy
 import functools
 import importlib
 import math
@@ -24,6 +23,7 @@ from fgrad.influence.recording.loop import Loop, Loss, sharded
 from fgrad.influence.recording.recorder import Recorder
 from fgrad.influence.recording.run import Run
 from fgrad.influence.recording.steps import MicroBatch, Step
+from fgrad.influence.trainers import is_sharded, optimizer_of, require_trainer, stand_in
 from fgrad.io.errors import PathLike
 from fgrad.tree.core import describe
 
@@ -47,19 +47,8 @@ def record_trainer(
     >>> trainer.train()  # doctest: +SKIP
     >>> run.top_k(trainer.eval_dataset, k=5)  # doctest: +SKIP
     """
-    if not any(
-        cls.__name__ == "Trainer" and cls.__module__.startswith("transformers.")
-        for cls in type(trainer).__mro__
-    ):
-        raise TypeError(
-            f"trainer must be a transformers.Trainer, but is {describe(trainer)}. "
-            "For any other loop, use record."
-        )
-    if (
-        trainer.is_deepspeed_enabled
-        or trainer.is_fsdp_enabled
-        or getattr(trainer, "is_fsdp_xla_enabled", False)
-    ):
+    require_trainer(trainer, "For any other loop, use record.")
+    if is_sharded(trainer):
         raise sharded()
     if trainer.args.n_gpu > 1:
         raise ValueError(
@@ -98,10 +87,7 @@ class _TrainerLoop(Loop):
     @property
     def optimizers(self) -> list[torch.optim.Optimizer]:
         """A run that is opened again may never train."""
-        if self._trainer.optimizer is None:
-            self._given_optimizers = copy.copy(self._trainer).create_optimizer()
-        else:
-            self._given_optimizers = self._trainer.optimizer
+        self._given_optimizers = optimizer_of(self._trainer)
         return super().optimizers
 
     def prepare(self, model: nn.Module) -> nn.Module:
@@ -109,13 +95,7 @@ class _TrainerLoop(Loop):
         return model
 
     def _stand_in(self, model: nn.Module, context: Mapping[str, Any]) -> Any:
-        """A subclass's `compute_loss` may read the model or the step from the Trainer, and log to it."""
-        twin = copy.copy(self._trainer)
-        twin.__dict__ = {
-            name: _unshared(value) for name, value in vars(twin).items() if name not in _REPLACED
-        }
-        twin.model = twin.model_wrapped = model
-        twin.state, twin.log = copy.copy(twin.state), lambda *args, **kwargs: None
+        twin = stand_in(self._trainer, model, _REPLACED)
         vars(twin.state).update(context.get("state", {}))
         return twin
 
@@ -159,13 +139,11 @@ class _TrainerLoop(Loop):
         return torch.tensor([float(private.count_items(twin, row) or 0) for row in rows], device="cpu")
 
 
-def _unshared(value: Any) -> Any:
-    """With lists and dicts of its own."""
-    if type(value) not in (list, dict, collections.defaultdict):
-        return value
-    twin = copy.copy(value)
-    if isinstance(twin, dict):
-        twin.update({key: _unshared(item) for key, item in value.items()})
+def unrecorded(trainer: Any) -> Any:
+    """A stand-in without the methods that a recording has put on the Trainer."""
+    watches = [each for each in trainer.callback_handler.callbacks if isinstance(each, _Watch)]
+    twin = stand_in(trainer, trainer.model, _REPLACED if watches else ())
+    vars(twin).update(watches[0]._own if watches else {})
     return twin
 
 
