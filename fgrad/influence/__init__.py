@@ -14,6 +14,7 @@ from fgrad.influence.recording.replica import ReplayError
 from fgrad.influence.recording.run import Run
 from fgrad.influence.recording.starting import record
 from fgrad.influence.recording.trainer import record_trainer
+from fgrad.influence.shading import TokenScores
 from fgrad.influence.tracin import tracin
 from fgrad.influence.unrolled import Unrolled, unrolled
 
@@ -25,6 +26,7 @@ __all__ = [
     "Ranking",
     "ReplayError",
     "Run",
+    "TokenScores",
     "TopK",
     "Unrolled",
     "ensemble",

@@ -6,7 +6,7 @@ import contextlib
 import functools
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar, get_args
 
 import torch
 import torch.nn.functional as F
@@ -24,11 +24,17 @@ from fgrad._factors.leaf import add_up
 from fgrad.influence import saving
 from fgrad.influence.members import Member
 from fgrad.influence.methods import Inverse, Method, Probe
+from fgrad.influence.positions import By
 from fgrad.influence.queries import Reduction, gradients_of, in_groups, slices
-from fgrad.influence.questions import Columns, Scorer
+from fgrad.influence.questions import Columns, Scorer, TopK
+from fgrad.influence.shading import TokenScores
+from fgrad.influence.splitting import Of, Split, Splitting, added, checked_indices
+from fgrad.influence.texts import check_tokenizer
 from fgrad.influence.tokens import Tokens
 from fgrad.tree.core import describe
 from fgrad.tree.display import Shown, Table, counted
+
+T = TypeVar("T")
 
 
 class _Queries(NamedTuple):
@@ -152,6 +158,8 @@ class Fitted(Scorer, Shown):
         >>> fgrad.influence.fit(loss, torch.ones(()), x, method="dot").token_scores(x, x)
         tensor([[[ 5., 20.]]])
         """
+        if isinstance(examples, TopK):
+            raise TypeError("examples is a result of top_k. Give that to scores_by_token, with a tokenizer.")
         members = self.on(examples).members
         tokens, rows = [Tokens(member.scored) for member in members], []
         for asked in self._queries(queries, measure, reduction):
@@ -168,6 +176,47 @@ class Fitted(Scorer, Shown):
             length = max(part.shape[2] for part in parts)
             rows.append(torch.cat([F.pad(part, (0, length - part.shape[2])) for part in parts], 1))
         return members[0].scored.data.sampling.placed(torch.cat(rows), 1)
+
+    @joint
+    def scores_by_token(
+        self,
+        queries: Any,
+        top: Any,
+        tokenizer: Any,
+        measure: Loss | None = None,
+        *,
+        of: Of = "example",
+        by: By = "input",
+        reduction: Reduction = None,
+    ) -> TokenScores:
+        """The scores of each query's own training examples, split over their tokens, or `of="query"` its own.
+
+        `top` is what `top_k` returns, or indices: `(Q, k)`, or `(k,)` for all queries. With `by="input"`, a
+        token gets the part of the gradient that enters the layers at its position, so a prompt has shares
+        too. With `by="label"`, it gets the part that comes from the loss of predicting it.
+
+        >>> import types
+        >>> ids = torch.tensor([[0, 1], [2, 2]])
+        >>> fitted = fgrad.influence.fit(lambda w, x: w[x].sum(), torch.ones(3, 1), ids, method="dot")
+        >>> letters = types.SimpleNamespace(decode=lambda ids: "".join("abc"[n] for n in ids))
+        >>> found = fitted.scores_by_token(torch.tensor([[1, 2, 1]]), [0], letters)
+        >>> found.tokens[0][0], found.values[0][0]
+        (['a', 'b'], tensor([0., 2.]))
+        """
+        check_tokenizer(tokenizer)
+        if of not in get_args(Of) or by not in get_args(By):
+            raise ValueError(
+                f'of must be "example" or "query", and by "input" or "label", but they are {of!r} and {by!r}.'
+            )
+        if of == "query" and reduction:
+            raise ValueError('With a reduction, all queries count as one, so of="query" has no one text.')
+        indices = checked_indices(top, self._length())
+
+        def splits(member: Member) -> list[list[Split]]:
+            return Splitting(member, measure, of, by).splits(queries, indices, reduction)
+
+        found = functools.reduce(added, self._for_members(splits))
+        return TokenScores(found, indices, tokenizer, of, self._first.space.dtype.to_real())
 
     @joint
     def on(self, data: Any) -> Fitted:
@@ -213,6 +262,9 @@ class Fitted(Scorer, Shown):
 
     def _length(self) -> int:
         return self._sampling.length or self._first.size
+
+    def _for_members(self, ask: Callable[[Member], T]) -> Iterator[T]:
+        return map(ask, self.members)
 
     def _queries(self, queries: Any, measure: Loss | None, reduction: Reduction) -> Iterator[_Queries]:
         batches = gradients_of([member.scored for member in self.members], queries, measure, reduction)

@@ -45,6 +45,14 @@ def check_tokenizer(tokenizer: Any) -> None:
         raise TypeError(f"tokenizer needs a method decode(ids), but is {describe(tokenizer)}.")
 
 
+def decoded(row: Any, tokenizer: Any) -> str:
+    """Without its padding, and without the labels that a loss ignores."""
+    if (ids := ids_in(row)) is None:
+        return ""
+    ids = ids.flatten()
+    return str(tokenizer.decode(ids[(ids >= 0) & ~is_padding(ids, row, tokenizer)].tolist()))
+
+
 def pieces(ids: list[int], tokenizer: Any) -> list[str]:
     """What each token adds to the text. A character of several tokens goes to the last of them."""
     found, start, done = [], 0, 0
@@ -86,8 +94,7 @@ class Column:
 
     def _value(self, entry: Any) -> Any:
         if (ids := ids_in(entry)) is not None and self._tokenizer is not None:
-            ids = ids.flatten()
-            return self._tokenizer.decode(ids[(ids >= 0) & ~is_padding(ids, entry, self._tokenizer)].tolist())
+            return decoded(entry, self._tokenizer)
         if ids is not None and self._name in ("texts", "queries"):
             raise TypeError(f"{self._name} holds token ids. Pass tokenizer=, or a column with the texts.")
         return entry.tolist() if isinstance(entry, (Tensor, np.ndarray, np.generic)) else entry
