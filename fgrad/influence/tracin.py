@@ -3,25 +3,35 @@
 from __future__ import annotations
 
 import functools
+import itertools
+import math
 import numbers
-from collections.abc import Iterable, Mapping, Sequence
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor
 
 from fgrad._batching.batch import Axes
 from fgrad._core.results import Loss
+from fgrad.influence.checkpoints import Checkpoint, find_checkpoints, mean_rates
 from fgrad.influence.fitted import Fitted
 from fgrad.influence.fitting import ensemble, fit
+from fgrad.influence.from_trainer import TrainerLoss
+from fgrad.influence.members import Member
+from fgrad.influence.traced import Scaled, Traced
+from fgrad.io.errors import PathLike
 from fgrad.tree.core import Tree, describe
+from fgrad.tree.display import counted, quoted
 
 
 def tracin(
     loss: Loss,
-    checkpoints: Iterable[Tree],
+    checkpoints: Iterable[Tree] | PathLike,
     data: Any,
-    learning_rates: float | Sequence[float] | Tensor = 1.0,
+    learning_rates: float | Sequence[float] | Tensor | None = None,
     *,
+    adam: bool | None = None,
     batch_size: int | None = None,
     in_axes: Axes = 0,
     within: Mapping[Any, Any] | None = None,
@@ -30,21 +40,82 @@ def tracin(
 ) -> Fitted:
     """TracIn: the sum over checkpoints of the learning rate times the product of the two gradients.
 
-    `checkpoints` holds one `params` for each. The other arguments are those of `fit`. If buffers differ
+    `checkpoints` holds one `params` for each, and `learning_rates` then default to 1. If buffers differ
     between checkpoints, fit each with its own loss and `method="dot"`, and join them with `ensemble`.
+
+    With a loss from `from_trainer`, `checkpoints` may be the Trainer's output folder, or some of the
+    checkpoint folders in it. Each rate then defaults to the mean since the checkpoint before. Where Adam's
+    second moments are stored, the product divides by their root, as Adam's step does. `adam=False` leaves
+    them out, and `adam=True` requires them. The other arguments are those of `fit`.
 
     >>> loss, x = lambda w, x: (x @ w).square().sum() / 2, torch.eye(2)
     >>> fgrad.influence.tracin(loss, [torch.ones(2), 3 * torch.ones(2)], x, [1.0, 0.5]).scores(x[:1])
     tensor([[5.5000, 0.0000]])
     """
-    if isinstance(checkpoints, (Mapping, Tensor, str)):
+    if isinstance(checkpoints, (Mapping, Tensor)):
         raise TypeError(
             f"checkpoints is a list with params for each checkpoint, but got {describe(checkpoints)}."
         )
-    dot = functools.partial(fit, method="dot", batch_size=batch_size, in_axes=in_axes, within=within)
-    fits = [dot(loss, params, data, group=group, progress=progress) for params in checkpoints]
-    if not fits:
+    dot = functools.partial(
+        fit,
+        method="dot",
+        batch_size=batch_size,
+        in_axes=in_axes,
+        within=within,
+        group=group,
+        progress=progress,
+    )
+    is_folder = isinstance(checkpoints, (str, os.PathLike))
+    given = iter([checkpoints] if is_folder else checkpoints)  # type: ignore[arg-type]
+    if (first := next(given, None)) is None:
         raise ValueError("checkpoints is empty. Pass at least one.")
-    is_one = isinstance(learning_rates, numbers.Real) or getattr(learning_rates, "ndim", 1) == 0
-    rates: Any = [learning_rates] * len(fits) if is_one else learning_rates
-    return ensemble(fits, rates)
+    if not isinstance(first, (str, os.PathLike)):
+        if adam:
+            raise ValueError("adam=True takes the moments from a Trainer's checkpoint folders. Pass those.")
+        fits = [dot(loss, params, data) for params in itertools.chain([first], given)]
+        return ensemble(fits, _rates(1.0 if learning_rates is None else learning_rates, len(fits)))
+    if not isinstance(loss, TrainerLoss):
+        raise TypeError(
+            "checkpoints names folders, which tracin reads for a loss from from_trainer. For another loss, "
+            "pass a list with params for each checkpoint, such as apply.from_state_dict(folder)[0]."
+        )
+    folders = find_checkpoints([first, *given])
+    rates = mean_rates(folders) if learning_rates is None else _rates(learning_rates, len(folders))
+    return Traced(
+        functools.partial(_member, dot, loss, data, _uses_moments(folders, adam), adam), folders, rates
+    )
+
+
+def _rates(given: Any, count: int) -> list[float]:
+    is_one = isinstance(given, numbers.Real) or getattr(given, "ndim", 1) == 0
+    rates = [float(rate) for rate in ([given] * count if is_one else given)]
+    if len(rates) != count or not all(map(math.isfinite, rates)):
+        raise ValueError(
+            f"Give one finite weight or rate for each of the {counted(count, 'checkpoint')}, not {rates}."
+        )
+    return rates
+
+
+def _uses_moments(folders: Sequence[Checkpoint], adam: bool | None) -> bool:
+    lacking = [folder.path.name for folder in folders if not folder.has_optimizer]
+    if adam is not False and lacking and (adam or len(lacking) < len(folders)):
+        raise ValueError(
+            f"There is no optimizer.pt in {quoted(lacking)}, and scores with and without Adam's moments "
+            "cannot be added up. Pass adam=False, or leave those out."
+        )
+    return adam is not False and not lacking
+
+
+def _member(
+    dot: Callable[..., Fitted],
+    loss: TrainerLoss,
+    data: Any,
+    moments: bool,
+    adam: bool | None,
+    folder: Checkpoint,
+) -> Member:
+    (member,) = dot(*folder.loss_and_params(loss), data).members
+    scales = folder.scales(loss, moments)
+    if adam and not any(isinstance(scale, Tensor) for scale in scales.values()):
+        raise ValueError(f"{folder.path} was not trained by Adam or AdamW of torch. Leave out adam=True.")
+    return member._replace(method=Scaled(member.scored, scales)) if scales else member

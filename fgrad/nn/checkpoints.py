@@ -47,7 +47,12 @@ class Loader(Closed):
                 self._defaults[name] = tensors[name].detach().clone() if copy else tensors[name].detach()
 
     def load(
-        self, source: Source, prefix: str, fallback: Mapping[str, Tensor], device: torch.device | str | None
+        self,
+        source: Source,
+        prefix: str,
+        fallback: Mapping[str, Tensor],
+        device: torch.device | str | None,
+        copy: bool = True,
     ) -> tuple[State, State]:
         title, content = "The checkpoint", source
         if isinstance(source, str | os.PathLike):
@@ -76,7 +81,7 @@ class Loader(Closed):
                 tensor = _agreed({name: spare[name]}, entry.shape, "The fallback")
             own = self._devices[name]
             target = device if device is not None else "cpu" if own.type == "meta" else own
-            state[name] = tensor.detach().to(torch.device(target), entry.dtype, copy=True)
+            state[name] = tensor.detach().to(torch.device(target), entry.dtype, copy=copy)
         home = next((tensor.device for tensor in state.values()), device)
         for name, tensor in inventory.filled_buffers(filled).items():
             state[name] = tensor.detach().to(home, copy=True)

@@ -248,3 +248,7 @@ class Apply(Shown):
             sizes[place] += math.prod(entry.shape)
         footer = f"{counted(sizes['params'], 'value')} in params, {sizes['frozen']:,} in frozen"
         return Table(f"Apply({', '.join(parts)})", ("name", "shape", "in"), rows, footer, limit=12)
+
+
+def loader_of(apply: Apply) -> Loader:
+    return apply._loader
