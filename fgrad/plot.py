@@ -169,7 +169,8 @@ def tokens(tokens: Sequence[Sequence[str]], scores: Any, *, width: int = 90) -> 
     """Texts with each token shaded by its score: blue if positive, orange if negative, all on one scale.
 
     `tokens` has a list of strings for each text, and `scores` a row for each. A row may be padded with zeros.
-    Lines break at `width` characters.
+    Of `found = fitted.scores_by_token(...)`, pass `found.tokens[q], found.values[q]`. Lines break at `width`
+    characters.
 
     >>> figure = fgrad.plot.tokens([["It", " is", " blue"]], torch.tensor([[0.0, 0.1, 2.0]]))
     >>> [text.get_text() for text in figure.axes[0].texts]

@@ -47,7 +47,7 @@ def find_checkpoints(paths: Sequence[Any]) -> list[Checkpoint]:
 
 
 def mean_rates(checkpoints: Sequence[Checkpoint]) -> list[float]:
-    """Of the steps since the checkpoint before. The stored rate is the next step's, so the last is often 0."""
+    """Of the steps since the checkpoint before. A stored rate is the next step's, and 0 at the end."""
 
     def mean(own: Checkpoint) -> float:
         earlier = [c for c in checkpoints if c.path.parent == own.path.parent and c.step < own.step]
