@@ -34,6 +34,7 @@ _LIKE = frozenset(spellings("to", "type_as", "expand_as", "view_as", "reshape_as
 # After these, as in a mixture of experts, a row's place no longer tells its token.
 _REORDER = frozenset(spellings("index_select", "gather", "take_along_dim", "flip", "roll", "sort"))
 _GATHER = frozenset(spellings("gather", "take_along_dim"))
+_CHANNELS_FIRST = frozenset([F.conv1d, F.conv2d, F.conv_transpose1d])
 _REORDERED = -1
 
 
@@ -100,8 +101,13 @@ class _Following(Interceptor):
             for tensor in (t for t in tensors_in([result, targets]) if is_own and t.requires_grad):
                 self._leaves_of[tensor] = leaves
             return result
-        is_overwritten = any(target in self._leaves_of for target in targets)
-        if weights and self._by == "input" and number != _REORDERED and not is_overwritten:
+        has_positions = number != _REORDERED and func not in _CHANNELS_FIRST
+        if (
+            weights
+            and self._by == "input"
+            and has_positions
+            and not any(t in self._leaves_of for t in targets)
+        ):
             result = self._entering(func, args, kwargs, weights, leaves, self._lookups[number])
             result = result if targets or not isinstance(result, Tensor) else result.clone()
         else:
@@ -188,15 +194,15 @@ def _gate_shape(output: Tensor, lookup: _Lookup) -> list[int] | None:
 
 
 class _Gate(NamedTuple):
-    """`stages` lead from `output` to the leaves. The gates, flattened, belong at `places` of the text."""
+    """`output` is computed from `leaves`. The gates, flattened, belong at `places` of a text."""
 
     output: Any
     gradient: Tensor
     shape: Sequence[int]
-    stages: list[tuple[list[Tensor], list[Tensor]]]
-    leaves: list[int]
+    leaves: Sequence[int]
     text: int
     places: Tensor
+    entry: _Entry | None = None  # if only that call's use of them counts
 
 
 class Positions:
@@ -237,10 +243,8 @@ class Positions:
             )
         gradients = _gradients(loss, [entry.output for entry in entries])
         return [
-            _Gate(
-                output, g, shape, [(aliases, weights)], sorted(leaves), lookup.text, lookup.places(g.device)
-            )
-            for (output, weights, aliases, leaves, lookup, shape), g in zip(entries, gradients, strict=True)
+            _Gate(e.output, g, e.gate_shape, sorted(e.leaves), e.lookup.text, e.lookup.places(g.device), e)
+            for e, g in zip(entries, gradients, strict=True)
             if g is not None
         ]
 
@@ -253,7 +257,7 @@ class Positions:
             counts = (g != 0).sum_to_size(labels.shape).flatten().bool()
             are_tokens = logits.numel() == labels.numel() * vocabulary
             if (places := self._labelled(lookup, labels.flatten(), counts, are_tokens)) is not None:
-                gates.append(_Gate(logits, g, labels.shape, [], leaves, lookup.text, places))
+                gates.append(_Gate(logits, g, labels.shape, leaves, lookup.text, places))
         if not gates:
             raise ValueError(
                 'by="label" needs a loss with a label for each token, which it gives to cross_entropy, '
@@ -287,15 +291,23 @@ class Positions:
     @torch.enable_grad()
     def _through(self, gate: _Gate, vector: Callable[[int], Tensor]) -> Tensor | None:
         ones = gate.gradient.new_ones(tuple(gate.shape), requires_grad=True)
-        outputs, grads = [gate.output], [gate.gradient * ones]
-        for inputs, names in [*gate.stages, ([self._leaves[n] for n in gate.leaves], gate.leaves)]:
-            found = torch.autograd.grad(outputs, inputs, grads, create_graph=True, allow_unused=True)
-            reached = [(name, g) for name, g in zip(names, found, strict=True) if g is not None]
-            if not reached:
-                return None
-            outputs, grads = [name for name, _ in reached], [g.to_dense() for _, g in reached]
-        directions = [vector(number).to(g) for number, g in zip(outputs, grads, strict=True)]
-        return torch.autograd.grad(grads, ones, directions)[0]
+        pairs = [(gate.output, gate.gradient * ones)]
+        if gate.entry:
+            pairs = _pulled(pairs, gate.entry.aliases, gate.entry.weights)
+        if not (pairs := _pulled(pairs, [self._leaves[n] for n in gate.leaves], gate.leaves)):
+            return None
+        return torch.autograd.grad([g for _, g in pairs], ones, [vector(n).to(g) for n, g in pairs])[0]
+
+
+def _pulled(
+    pairs: Sequence[tuple[Any, Tensor]], inputs: Sequence[Tensor], names: Sequence[Any]
+) -> list[tuple[Any, Tensor]]:
+    """From outputs and their gradients to the names and gradients of the inputs that they reach."""
+    if not pairs:
+        return []
+    outputs, grads = zip(*pairs, strict=True)
+    found = torch.autograd.grad(outputs, inputs, grads, create_graph=True, allow_unused=True)
+    return [(name, g.to_dense()) for name, g in zip(names, found, strict=True) if g is not None]
 
 
 def _gradients(loss: Tensor, inputs: Sequence[Any]) -> Sequence[Tensor | None]:

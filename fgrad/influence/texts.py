@@ -18,11 +18,10 @@ from fgrad.tree.core import describe
 
 def ids_in(row: Any) -> Tensor | None:
     """Its `input_ids`, or else the first of its sequences of integers."""
-    if isinstance(row, (Tensor, np.ndarray)) or is_numbers(row):
-        ids = torch.tensor(row) if isinstance(row, np.ndarray) and row.dtype.kind in "iu" else row
-        ids = torch.tensor(ids) if isinstance(ids, list) else ids
-        is_integer = isinstance(ids, Tensor) and not (ids.is_floating_point() or ids.dtype == torch.bool)
-        return ids if is_integer and ids.ndim else None
+    if is_numbers(row) or (isinstance(row, np.ndarray) and row.dtype.kind in "iu"):
+        row = torch.tensor(row, device="cpu")
+    if isinstance(row, Tensor):
+        return row if row.ndim and not (row.is_floating_point() or row.dtype == torch.bool) else None
     if isinstance(row, Mapping):
         row = [row["input_ids"]] if "input_ids" in row else list(row.values())
     found = map(ids_in, row if isinstance(row, (tuple, list)) else ())

@@ -65,8 +65,7 @@ def tracin(
         group=group,
         progress=progress,
     )
-    is_folder = isinstance(checkpoints, (str, os.PathLike))
-    given = iter([checkpoints] if is_folder else checkpoints)  # type: ignore[arg-type]
+    given = iter([checkpoints] if isinstance(checkpoints, (str, os.PathLike)) else checkpoints)
     if (first := next(given, None)) is None:
         raise ValueError("checkpoints is empty. Pass at least one.")
     if not isinstance(first, (str, os.PathLike)):
