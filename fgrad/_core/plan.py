@@ -33,6 +33,8 @@ class Plan:
     no_rules: bool = False
     # For per-example gradients: it overwrites an input that a rule has recorded.
     copies_inputs: bool = False
+    # For per-example gradients: its activation checkpoints cannot run again in backward.
+    no_checkpoints: bool = False
 
     # Of a model: it draws from generators of its own, of which each call has new copies.
     seeds_generators: bool = False

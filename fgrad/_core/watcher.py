@@ -102,7 +102,7 @@ class Watcher(TorchFunctionMode):
     runs under forward mode, and must be started in grad mode.
     """
 
-    keeps_activations = False  # so nothing may be recomputed in backward
+    keeps_activations = False  # so only its own `checkpoint` may recompute anything in backward
     # Whether Python has seen the examples, so that a tensor that is not mapped may yet come from them.
     has_shown_examples = True
 
@@ -174,6 +174,15 @@ class Watcher(TorchFunctionMode):
         twin = copy.copy(self)
         twin.keys = copy.copy(self.keys)
         return twin
+
+    @property
+    def takes_checkpoints(self) -> bool:
+        """Whether it would serve an activation checkpoint that starts now."""
+        return False
+
+    def checkpoint(self, again: Callable[[], object]) -> Iterator[None]:
+        """It yields once, while a region runs that `again` repeats."""
+        raise NotImplementedError
 
     def substitute(self, args: Args) -> Args:
         """The arguments that a call really gets."""

@@ -216,9 +216,10 @@ def requires_grad_allowed() -> Iterator[None]:
 def outside_checkpoints() -> Iterator[None]:
     """Autograd saves tensors as usual, also inside a region that is checkpointed."""
     hooks, popped = _C._autograd, []
+    modules = "torch.utils.checkpoint", checkpoint_hooks.__module__
     while (top := hooks._top_saved_tensors_default_hooks(False)) and getattr(
-        top[0], "__module__", ""
-    ) == "torch.utils.checkpoint":
+        top[1], "__module__", ""
+    ) in modules:
         popped.append(top)
         hooks._pop_saved_tensors_default_hooks()
     try:
@@ -226,6 +227,13 @@ def outside_checkpoints() -> Iterator[None]:
     finally:
         for pair in reversed(popped):
             hooks._push_saved_tensors_default_hooks(*pair)
+
+
+def checkpoint_hooks(
+    pack: Callable[[Tensor], Any], unpack: Callable[[Any], Tensor]
+) -> contextlib.AbstractContextManager[None]:
+    """For saved tensors. The lambda is how `outside_checkpoints` knows them."""
+    return torch.autograd.graph.saved_tensors_hooks(pack, lambda saved: unpack(saved))
 
 
 def saves_through_hooks() -> bool:

@@ -19,6 +19,9 @@ _Func = Callable[..., Any]
 
 _warn_of_vmap_fallback: Any = vars(torch._C._functorch)["_set_vmap_fallback_warning_enabled"]
 
+_CHECKPOINT = "_checkpoint_without_reentrant_generator"
+_CHECKPOINT += "_impl" * hasattr(torch.utils.checkpoint, f"{_CHECKPOINT}_impl")
+
 _lock = threading.RLock()  # a finalizer may leave a patch at any moment
 
 
@@ -86,6 +89,11 @@ def _seeds_over_entropy(module: object, on_seed: Callable[[], None]) -> Patches:
     return Patches((module, "operator", lambda real: types.SimpleNamespace(**{**vars(real), "index": index})))
 
 
+def checkpointed_arguments(args: Any, kwargs: Any) -> tuple[Any, Any]:
+    """Those of the function, among the others that `on_checkpoint` gets after it."""
+    return (args[0], args[1]) if _CHECKPOINT.endswith("_impl") else (args[5:], kwargs)
+
+
 class Interception(Patches):
     """Each handler gets the original, then its arguments. `on_entropy` is told of seeds from the system."""
 
@@ -123,11 +131,9 @@ class Interception(Patches):
         def through(handler: _Func) -> _Func:
             return lambda original: functools.partial(handler, original)
 
-        name = "_checkpoint_without_reentrant_generator"
-        name = f"{name}_impl" if hasattr(torch.utils.checkpoint, f"{name}_impl") else name
         super().__init__(
             (torch.autograd.Function, "apply", function_apply),
-            (torch.utils.checkpoint, name, through(on_checkpoint)),
+            (torch.utils.checkpoint, _CHECKPOINT, through(on_checkpoint)),
             (torch, "cond", through(on_cond)),
             (torch, "compile", through(on_compile)),
             (torch.jit.ScriptFunction, "__call__", script_call),

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from fgrad._batching.batch import join_trees
 from fgrad._batching.driver import Groups, in_groups, vectorized
+from fgrad._batching.watcher import Unsupported
 from fgrad._core.indices import Indices, in_order
 from fgrad._core.plan import UNFUSED, Plan
 from fgrad._core.results import split_loss
@@ -21,6 +22,7 @@ from fgrad._core.watcher import Outcome, Restart, running
 from fgrad._factors.leaf import LeafGrads, Stack, TensorSpec
 from fgrad._torch import graph, messages
 from fgrad._torch.devices import without_autocast
+from fgrad.errors import is_out_of_memory
 from fgrad.per_example import rules  # noqa: F401  (registers them)
 from fgrad.per_example.backward import UNUSED, Backward, Route
 from fgrad.per_example.examples import Examples
@@ -30,6 +32,8 @@ from fgrad.transforms.grad import MarkedCall
 from fgrad.transforms.reverse import Reverse, differentiate
 from fgrad.tree.core import Tree
 from fgrad.tree.display import quoted
+
+_WITHOUT_CHECKPOINTS = Restart(Plan(no_checkpoints=True))
 
 
 @dataclass
@@ -108,11 +112,33 @@ class GradientPass:
         return split_loss(self.loss(self.params.like_marked(leaves), *batch), self.has_aux)
 
     def _vectorized(self, examples: Examples, group: Indices, plan: Plan) -> Block | Outcome:
+        """Whatever goes wrong in a pass with checkpoints is first laid to those."""
+        tapes: list[Tape] = []
+
+        def tape_of(*arguments: Any) -> Tape:
+            tapes.append(Tape(*arguments))
+            return tapes[0]
+
+        try:
+            found = self._taped(examples, group, plan, tape_of)
+            if not (isinstance(found, Unsupported) and tapes[0].checkpoints.are_used):
+                return found
+        except Exception as error:
+            if is_out_of_memory(error) or not (tapes and tapes[0].checkpoints.are_used):
+                raise
+        finally:
+            for tape in tapes:
+                tape.checkpoints.close()
+        return _WITHOUT_CHECKPOINTS
+
+    def _taped(
+        self, examples: Examples, group: Indices, plan: Plan, tape_of: Callable[..., Tape]
+    ) -> Block | Outcome:
         with Reverse() as scope:
             tracked = [scope.track(tensor) for tensor in self.params.marked]
             if scope.keeps_graph:
                 plan |= UNFUSED
-            result, tape = vectorized(self._evaluate, examples, group, plan, tracked, Tape)
+            result, tape = vectorized(self._evaluate, examples, group, plan, tracked, tape_of)
             if isinstance(result, Outcome):
                 return result
             loss, aux = result
@@ -122,12 +148,19 @@ class GradientPass:
             if restart := scope.inspect([loss, *tensor_leaves(aux)], tape):
                 return restart
 
-            backward = Backward(scope, tape, tracked)
+            checkpoints = tape.checkpoints
+            if checkpoints.are_used and scope.keeps_graph:
+                return _WITHOUT_CHECKPOINTS
+            # An activation in aux may be a factor too, and the caller may write to it.
+            aux = map_tensor_leaves(lambda t: scope.release(t.clone()), aux)
+
+            backward, checkpoints.is_in_backward = Backward(scope, tape, tracked), True
             if loss.requires_grad and (failure := backward.run(loss)):
                 return failure
+            if checkpoints.are_used and (tape.inputs_were_overwritten() or not checkpoints.have_repeated()):
+                return _WITHOUT_CHECKPOINTS
             terms = [[term.map(scope.release) for term in found] for found in backward.terms]
-            # An activation in aux may be a factor too, and the caller may write to it.
-            loss, aux = scope.release(loss), map_tensor_leaves(lambda t: scope.release(t.clone()), aux)
+            loss = scope.release(loss)
         with without_autocast():
             grads = [
                 LeafGrads.of(spec, len(group), found, self.keeps_factors)

@@ -8,9 +8,9 @@ and its factors are recorded. An operation on parameters alone runs once too, an
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -19,6 +19,7 @@ from torch.autograd.graph import GradientEdge
 from fgrad import _torch
 from fgrad._batching.watcher import MapWatcher
 from fgrad._core.plan import Plan
+from fgrad._core.watcher import running
 from fgrad._factors.terms import Term
 from fgrad._kernels.fused import WRONG_FOR_MAPPED_GRADIENTS
 from fgrad._torch.calls import (
@@ -34,6 +35,7 @@ from fgrad._torch.calls import (
     spellings,
 )
 from fgrad.errors import relays
+from fgrad.per_example.recomputing import Checkpoints
 
 # Called as `rule(tape, *args, **kwargs)` outside the map. Gives the result with a leading axis B.
 RULES: dict[Func, Func] = {}
@@ -98,6 +100,25 @@ class Tape(MapWatcher):
         self._by_memory: dict[int, list[Shared]] = {}
         self._versions: list[tuple[Tensor, int]] = []
         self._snapshots: dict[int, Tensor] = {}
+        self.checkpoints = Checkpoints(level)
+
+    @property
+    def takes_checkpoints(self) -> bool:
+        """Not within another, nor where anything else follows the tensors."""
+        if self.plan.no_checkpoints or self.plan.no_rules or self.plan.unfused or not self.level.is_only:
+            return False
+        is_followed = _torch.saves_through_hooks() or _torch.is_tracing() or _torch.forward_mode_is_active()
+        return torch.is_grad_enabled() and not is_followed
+
+    def checkpoint(self, again: Callable[[], object]) -> Iterator[None]:
+        return self.checkpoints.region(again, running.watchers[running.watchers.index(self) :])
+
+    def fork(self) -> Self:
+        """It knows what is shared by now, and what it records goes nowhere."""
+        twin = super().fork()
+        vars(twin).update({name: own.copy() for name, own in vars(self).items() if type(own) in (list, dict)})
+        twin.records = []
+        return twin
 
     def share(
         self, value: Tensor, leaves: frozenset[int], alias: Alias | None, is_total: bool = False

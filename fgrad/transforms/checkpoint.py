@@ -29,7 +29,7 @@ def checkpoint(f: Callable[P, T]) -> Callable[P, T]:
     """The same function, which keeps only its arguments for backward and recomputes the rest.
 
     Under `vmap` that needs everything mapped or differentiated to be an argument, not in a closure.
-    Under `per_example_grad` and `curvature.ggn` nothing is recomputed.
+    `per_example_grad` keeps its factors too, and the products of `curvature.ggn` recompute nothing.
 
     >>> fgrad.grad(fgrad.checkpoint(lambda x: x.exp().log()))(torch.tensor(2.0))
     tensor(1.)
@@ -52,6 +52,8 @@ def checkpoint(f: Callable[P, T]) -> Callable[P, T]:
 
         if not torch.is_grad_enabled() or _torch.forward_mode_is_active():
             return run(*tensors)
+        if any(watcher.takes_checkpoints for watcher in running.watchers):
+            return cast(T, torch.utils.checkpoint.checkpoint(run, *tensors, use_reentrant=False))
         is_plain = _torch.current_level() is None
         if not (is_plain or (any(map(is_differentiated, tensors)) and _can_rerun_alone(f, layout))):
             return run(*tensors)

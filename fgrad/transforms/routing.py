@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -15,6 +16,7 @@ from fgrad._core.watcher import (
     is_differentiated,
     running,
 )
+from fgrad._objects.binding import bound_now
 from fgrad._torch import frames, higher_order, patches, script
 from fgrad._torch.calls import Func, operands, tensors_in
 from fgrad._torch.patches import Interception, seeds_over_entropy
@@ -25,6 +27,10 @@ from fgrad.transforms.functions import apply_function
 def _on_checkpoint(original: Func, function: Func, /, *args: Any, **kwargs: Any) -> Any:
     if not running.watchers:
         return original(function, *args, **kwargs)
+    for watcher in running.watchers:
+        if watcher.takes_checkpoints:
+            own_args, own_kwargs = patches.checkpointed_arguments(args, kwargs)
+            return watcher.checkpoint(functools.partial(bound_now(function), *own_args, **own_kwargs))
     if _torch.current_level() is not None or any(watcher.keeps_activations for watcher in running.watchers):
         return _no_checkpoint()
     # The recomputation runs in backward, after the watchers have ended, and must draw the same numbers.
@@ -43,7 +49,7 @@ def _on_checkpoint(original: Func, function: Func, /, *args: Any, **kwargs: Any)
 
 
 def _no_checkpoint() -> Iterator[None]:
-    """Nothing is recomputed under vmap: the numbers are the same, and the factors are the activations."""
+    """The numbers are the same."""
     yield
 
 
