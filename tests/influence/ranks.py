@@ -130,7 +130,12 @@ def indexed(group, folder):
     fitted = fit(loss, params, data, method="ekfac", batch_size=2, group=group)
     with unittest.mock.patch.object(store, "MAX_SHARD_ROWS", 2):
         index = fgrad.influence.index(fitted, folder, dim=8)
-    return [index.scores(queries), index.top_k(queries, 3), index.self_influence()]
+    index.remove([4])
+    if group is None or group.rank() == 0:
+        for shard in sorted(folder.glob("rows-*"))[1:3]:
+            shard.unlink()
+    index = fgrad.influence.index(fitted, folder, dim=8, repair=True)
+    return [index.scores(queries), index.top_k(queries, 3, candidates=4), index.self_influence()]
 
 
 def interrupted(folder):

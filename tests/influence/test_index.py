@@ -436,6 +436,7 @@ def test_shards_cannot_change_places(tmp_path, built):
         ({"kind": "other"}, "not the manifest"),
         ({"parts": [[21, "../" * 11]]}, "damaged"),
         ({"shard_size": 0}, "damaged"),
+        ({"removed": [3]}, "damaged"),
         ({"dtype": "int8"}, "damaged"),
     ],
 )

@@ -1,15 +1,19 @@
-"""Filling in the shards that a part still lacks."""
+"""Filling in the shards that a part still lacks, or has lost."""
 
 from __future__ import annotations
 
 import itertools
+from collections.abc import Iterable, Iterator, Mapping
 
 import torch
 from torch import Tensor
 
+from fgrad._dataset.group import Group
 from fgrad._dataset.training import Training
 from fgrad.influence.indexing.features import Features
 from fgrad.influence.indexing.store import Part, Shard, Store
+from fgrad.io import StorageError
+from fgrad.tree.display import quoted
 
 
 def build(store: Store, features: Features, training: Training, part: Part) -> Store:
@@ -20,8 +24,42 @@ def build(store: Store, features: Features, training: Training, part: Part) -> S
             "dataset itself, or build a new index."
         )
     group = training.group
+    _fill(store, features, training, _missing(store, part, group))
+    group.barrier()
+    if group.rank == 0:
+        store.finish(part)
+    group.barrier()
+    return Store.open(store.folder)
+
+
+def rebuild(store: Store, features: Features, sources: Mapping[Part, Training]) -> None:
+    """The damaged and missing shards of finished parts, as far as their data is at hand."""
+    group, lost = features.members[0].scored.group, []
+    for part in store.parts:
+        missing = list(_missing(store, part, group))
+        if not (names := list(itertools.chain(*group.gather([shard.name for shard in missing])))):
+            continue
+        if part in sources:
+            features.prepare()
+            _fill(store, features, sources[part], missing)
+        else:
+            span = store.span(part)
+            lost.append(f"{quoted(sorted(names))}, of examples {span.start:,} to {span.stop - 1:,}")
+    group.barrier()
+    if lost:
+        raise StorageError(
+            f"The index in {store.folder} has damaged or missing shards of appended data: {'; '.join(lost)}. "
+            "Pass that data too, as appended=[data]."
+        )
+
+
+def _missing(store: Store, part: Part, group: Group) -> Iterator[Shard]:
     own = (shard for shard in store.shards(part) if shard.number % group.size == group.rank)
-    missing = (shard for shard in own if not store.has(shard))
+    return (shard for shard in own if not store.has(shard))
+
+
+def _fill(store: Store, features: Features, training: Training, shards: Iterable[Shard]) -> None:
+    missing = iter(shards)
     rows = torch.empty(store.shard_size, store.width, dtype=store.dtype)
     if training.data.sampling.order is not None:
         for each in missing:
@@ -40,11 +78,6 @@ def build(store: Store, features: Features, training: Training, part: Part) -> S
             shard = next(missing, None)
         if not shard:
             break
-    group.barrier()
-    if group.rank == 0:
-        store.finish(part)
-    group.barrier()
-    return Store.open(store.folder)
 
 
 def _sampled(store: Store, features: Features, training: Training, shard: Shard, rows: Tensor) -> Tensor:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,9 +16,14 @@ from fgrad._dataset.space import Space
 from fgrad._factors.leaf import LeafGrads, TensorSpec, add_up
 from fgrad._factors.projection import Sketch
 from fgrad._factors.terms import Dense
+from fgrad.curvature.kronecker import Basis
+from fgrad.influence.indexing.folding import Fold, Plan
 from fgrad.influence.members import Member
-from fgrad.influence.methods import Inverse, Method
+from fgrad.influence.methods import Inverse, Method, Probe
 from fgrad.influence.methods.base import Embed
+from fgrad.influence.methods.blockwise import Ekfac
+
+_AT_ONCE = 2**24  # numbers
 
 
 def check_methods(members: Sequence[Member]) -> None:
@@ -32,8 +38,9 @@ def check_methods(members: Sequence[Member]) -> None:
 class Projection:
     """Shortens gradients, or `(B, n)` vectors, to `dim` numbers. Those that are no longer stay whole."""
 
-    def __init__(self, key: Tensor, space: Space, dim: int) -> None:
-        self._key, self._space, self._dim = key, space, dim
+    def __init__(self, key: Tensor, space: Space, dim: int, folds: Sequence[Fold | None]) -> None:
+        self._key, self._space, self._dim, self._folds = key, space, dim, folds
+        self._specs = [fold.spec if fold else spec for fold, spec in zip(folds, space.specs, strict=True)]
 
     def __call__(self, vectors: Gradients | Tensor) -> Tensor:
         if isinstance(vectors, Tensor):
@@ -42,45 +49,90 @@ class Projection:
             spec = TensorSpec((vectors.shape[1],), vectors.dtype, vectors.device)
             leaf = LeafGrads(spec, len(vectors), [Dense.of(vectors)])
             return Sketch(self._key, "", spec, self._dim)(leaf)
+        cells = max((fold.spec.count for fold in self._folds if fold), default=1)
+        each = cells if vectors.has_factors else self._space.size
+        return torch.cat(list(map(self._of_gradients, vectors.split(_AT_ONCE // each))))
+
+    def _of_gradients(self, batch: Gradients) -> Tensor:
+        leaves = (fold(leaf) if fold else leaf for fold, leaf in zip(self._folds, batch.leaves, strict=True))
         if self._space.size <= self._dim:
-            # `vectors.dense()` would round gradients that were widened on purpose.
-            flat = (leaf.dense().reshape(leaf.size, leaf.spec.count) for leaf in vectors.leaves)
+            # `batch.dense()` would round gradients that were widened on purpose.
+            flat = (leaf.dense().reshape(leaf.size, leaf.spec.count) for leaf in leaves)
             return torch.cat([part.to(self._space.device) for part in flat], 1)
-        return vectors.total(map(Sketch.__call__, self._sketches, vectors.leaves))
+        return batch.total(map(Sketch.__call__, self._sketches, leaves))
 
     @functools.cached_property
     def _sketches(self) -> list[Sketch]:
-        pairs = zip(self._space.names, self._space.specs, strict=True)
+        pairs = zip(self._space.names, self._specs, strict=True)
         return [Sketch(self._key, name, spec, self._dim) for name, spec in pairs]
 
 
-class Features:
-    """A row holds the whitened, projected gradient of each member, side by side."""
+class _Embedding(NamedTuple):
+    of_examples: Embed
+    of_probes: Embed | None = None  # unless queries are embedded as examples are
 
-    def __init__(self, members: Sequence[Member], dim: int, seed: int) -> None:
-        self.members = members
+
+def _embedding(member: Member, dim: int, key: Tensor, plans: Sequence[Plan | None] | None) -> _Embedding:
+    """An index of format 1 has no plans."""
+    method, space = member.method, member.scored.space
+
+    def projection(bases: Iterable[Basis], power: int) -> Projection:
+        pairs = zip(bases, plans or [None] * len(space.specs), strict=True)
+        return Projection(
+            key, space, dim, [Fold(basis, plan, power) if plan else None for basis, plan in pairs]
+        )
+
+    if plans is not None and isinstance(method, Ekfac):
+        return _Embedding(projection(method.blocks.bases, 1), projection(method.blocks.bases, -1))
+    return _Embedding(method.embedding(projection(map(Basis, space.specs), 1)))
+
+
+def key_of(seed: int, member: int) -> Tensor:
+    return random.fold_in(random.key(seed), member)
+
+
+class Features:
+    """A row holds the whitened, projected gradient of each member, side by side. `fit` is as stored."""
+
+    def __init__(self, members: Sequence[Member], fit: Mapping[str, Any]) -> None:
+        self.members, self._dim = members, fit["dim"]
         spaces = [member.scored.space for member in members]
         self.device = spaces[0].device
         self.dtype = functools.reduce(torch.promote_types, (space.dtype.to_real() for space in spaces))
         self._embeddings = [
-            member.method.embedding(Projection(random.fold_in(random.key(seed), number), space, dim))
-            for number, (member, space) in enumerate(zip(members, spaces, strict=True))
+            _embedding(member, fit["dim"], key_of(fit["seed"], number), entry.get("folds"))
+            for number, (member, entry) in enumerate(zip(members, fit["members"], strict=True))
         ]
         self._units = [
             member.weight / (member.method.training.origin.size if isinstance(member.method, Inverse) else 1)
             for member in members
         ]
 
+    def prepare(self) -> None:
+        """All ranks call this before rows are computed, also those that get none."""
+        for member in self.members:
+            member.scored.check_unchanged()
+            member.scored.objective.prepare()
+
+    def are_whole(self, widths: Sequence[int]) -> bool:
+        """Whether the rows give the fit's own scores."""
+        pairs = zip(self.members, widths, strict=True)
+        return all(member.scored.space.size <= self._dim or width < self._dim for member, width in pairs)
+
     def widths(self, batch: Batch) -> list[int]:
         """Of each member's part of a row."""
         return [part.shape[1] for part in self._parts([m.scored.of_loss(batch) for m in self.members])]
 
+    def of_shares(self, shares: Sequence[Gradients]) -> Tensor:
+        """(B, width), from each member's gradients of training examples."""
+        return torch.cat(self._parts(shares), 1)
+
     def rows(self, batch: Batch, with_self_scores: bool) -> Tensor:
         """Of training examples. Only for a plain mean does a row tell its own self-influence."""
         if not with_self_scores:
-            return torch.cat(self._parts([member.scored.of_loss(batch) for member in self.members]), 1)
+            return self.of_shares([member.scored.of_loss(batch) for member in self.members])
         parts, scores = [], []
-        for member, embed, unit in zip(self.members, self._embeddings, self._units, strict=True):
+        for member, (embed, _), unit in zip(self.members, self._embeddings, self._units, strict=True):
             member.scored.check_unchanged()
             rows, products = [], []
             for queries, shares in member.scored.as_queries(batch):
@@ -90,9 +142,13 @@ class Features:
             scores.append(torch.cat(products) * unit)
         return torch.cat([*parts, add_up(scores)[:, None]], 1)
 
-    def of_queries(self, gradients: Sequence[Gradients]) -> Tensor:
+    def of_queries(self, gradients: Sequence[Gradients], probes: Sequence[Probe]) -> Tensor:
         """(Q, width), with the members' weights and units."""
-        return torch.cat(list(map(torch.mul, self._parts(gradients), self._units)), 1)
+        parts = [
+            self._part(of_probes, probe.built) if of_probes else self._part(embed, batch)
+            for (embed, of_probes), batch, probe in zip(self._embeddings, gradients, probes, strict=True)
+        ]
+        return torch.cat(list(map(torch.mul, parts, self._units)), 1)
 
     def units(self, widths: Sequence[int]) -> Tensor:
         """(width,): what `of_queries` multiplies each column by."""
@@ -100,7 +156,8 @@ class Features:
         return units.to(self.device)
 
     def _parts(self, gradients: Sequence[Gradients]) -> list[Tensor]:
-        return [self._part(embed, batch) for embed, batch in zip(self._embeddings, gradients, strict=True)]
+        pairs = zip(self._embeddings, gradients, strict=True)
+        return [self._part(embedding.of_examples, batch) for embedding, batch in pairs]
 
     def _part(self, embed: Embed, batch: Gradients) -> Tensor:
         part = embed(batch)

@@ -35,6 +35,13 @@ def part_of(members: Sequence[Member], training: Training, digest: str) -> Part:
     return Part(training.data.length or training.size, digest)
 
 
+def of_appended(members: Sequence[Member], training: Training) -> Part:
+    part = part_of(members, training, fingerprint.of_data(training))
+    if any(theirs != part for theirs in training.group.gather(part)):
+        raise ValueError("The ranks append different data. Give every rank all of it.")
+    return part
+
+
 def describe_data(members: Sequence[Member]) -> dict[str, Any]:
     """Of the scored examples, and of those behind each member's curvature, which `.on` leaves in place."""
     scored = members[0].scored

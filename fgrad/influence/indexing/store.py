@@ -1,4 +1,4 @@
-"""The files of an index, as docs/index.md describes them. Only the manifest is ever replaced."""
+"""The files of an index, as docs/index.md describes them. Each is written whole, or not at all."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -29,11 +30,12 @@ MAX_SHARD_ROWS, MAX_SHARD_BYTES = 4096, 2**24
 _KIND = "fgrad index"
 _DTYPES = {"float32": torch.float32, "float64": torch.float64}
 _CHECKSUM_BYTES = 32
-_MAX_MANIFEST_BYTES = 2**24
+_MAX_MANIFEST_BYTES = 2**28  # with a bit for each example
 _DIGEST = re.compile("[0-9a-f]{32,64}")
 _SHARD = r"rows-[0-9a-f]{16}-[0-9]+\.bin"
 _TEMPORARY = re.compile(rf"\.?({_SHARD}|index(-fit)?\.safetensors)\..*tmp")
 _REMEDY = "Restore it from a copy, or build the index in a new folder."
+_SHARD_REMEDY = "Rebuild it from the data: call fgrad.influence.index with repair=True."
 
 
 class Part(NamedTuple):
@@ -63,6 +65,7 @@ class Store:
     parts: list[Part]
     version: int
     has_self_scores: bool  # as one more number at the end of each row
+    removed: Tensor | None = None  # booleans on the CPU, for the first so many examples
 
     @classmethod
     def create(
@@ -90,7 +93,8 @@ class Store:
         if not _is_valid(found):
             raise StorageError(f"{path} is damaged: its entries do not describe an index. {_REMEDY}")
         parts = [Part(*part) for part in found["parts"]]
-        store = cls(
+        bits = found.get("removed")
+        return cls(
             folder,
             found["fit"],
             found["widths"],
@@ -99,10 +103,12 @@ class Store:
             parts,
             found["version"],
             found.get("self_scores", False),
+            None if bits is None else torch.from_numpy(np.unpackbits(bits.cpu().numpy())).bool(),
         )
-        for _, shard in store.finished():
-            store._check_size(shard, _size_of(folder / shard.name))
-        return store
+
+    def check_sizes(self) -> None:
+        for _, shard in self.finished():
+            self._check_size(shard)
 
     def read_fit(self) -> dict[str, Any]:
         path = self.folder / FIT
@@ -128,6 +134,29 @@ class Store:
             name = f"rows-{part.digest[:16]}-{number:06}.bin"
             yield Shard(name, part, number, start, min(self.shard_size, part.size - start))
 
+    def span(self, part: Part) -> range:
+        """The indices of a finished part."""
+        start = sum(earlier.size for earlier in self.parts[: self.parts.index(part)])
+        return range(start, start + part.size)
+
+    def removed_in(self, indices: range) -> Tensor:
+        """A boolean for each."""
+        found = torch.zeros(len(indices), dtype=torch.bool, device="cpu")
+        if self.removed is not None:
+            known = self.removed[indices.start : indices.stop]
+            found[: len(known)] = known
+        return found
+
+    def remove(self, chosen: Tensor) -> Store:
+        """By N booleans. The manifest decides, so a kill that spares some rows changes no answer."""
+        store = replace(self, removed=chosen | self.removed_in(range(self.size)))
+        store.save()
+        for start, shard in store.finished():
+            if chosen[start : start + shard.size].any():
+                # A copy, since Windows cannot replace a file that is mapped.
+                store.write(shard, store.read(shard).clone())
+        return store
+
     def finished(self) -> Iterator[tuple[int, Shard]]:
         """Each shard, after the index of its first row."""
         offset = 0
@@ -137,13 +166,13 @@ class Store:
 
     def finish(self, part: Part) -> None:
         for shard in self.shards(part):  # other ranks may have written to a disk of their own
-            self._check_size(shard, _size_of(self.folder / shard.name))
+            self._check_size(shard)
         replace(self, parts=[*self.parts, part]).save()
 
     def write(self, shard: Shard, rows: Tensor) -> None:
         assert rows.shape == (shard.size, self.width)
         assert rows.dtype == self.dtype
-        content = rows.cpu().contiguous().view(torch.uint8).numpy().data
+        content = self._erased(shard, rows.cpu()).contiguous().view(torch.uint8).numpy().data
         with replacing(self.folder / shard.name) as file:
             file.write(content)
             file.write(self._checksum(shard, content))
@@ -151,15 +180,23 @@ class Store:
     def read(self, shard: Shard) -> Tensor:
         """(size, width), mapped for as long as the tensor lives, so that resident pages do not add up."""
         path = self.folder / shard.name
-        self._check_size(shard, _size_of(path))
-        with _reading(path), open(path, "rb") as file:
+        self._check_size(shard)
+        with _reading(path, _SHARD_REMEDY), open(path, "rb") as file:
             mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
         self._check_size(shard, len(mapped))
         if self._checksum(shard, memoryview(mapped)[:-_CHECKSUM_BYTES]) != mapped[-_CHECKSUM_BYTES:]:
             raise StorageError(
-                f"{path} fails its checksum: it is damaged, renamed or from another index. {_REMEDY}"
+                f"{path} fails its checksum: it is damaged, renamed or from another index. {_SHARD_REMEDY}"
             )
-        return torch.frombuffer(mapped, dtype=self.dtype, count=shard.size * self.width).view(shard.size, -1)
+        rows = torch.frombuffer(mapped, dtype=self.dtype, count=shard.size * self.width)
+        return self._erased(shard, rows.view(shard.size, -1))
+
+    def _erased(self, shard: Shard, rows: Tensor) -> Tensor:
+        """With zeros for the removed examples."""
+        if self.removed is None or shard.part not in self.parts:
+            return rows
+        removed = self.removed_in(self.span(shard.part)[shard.start : shard.start + shard.size])
+        return rows.masked_fill(removed[:, None], 0) if removed.any() else rows
 
     def has(self, shard: Shard) -> bool:
         try:
@@ -173,14 +210,14 @@ class Store:
         digest.update(content)
         return digest.digest()
 
-    def _check_size(self, shard: Shard, size: int) -> None:
+    def _check_size(self, shard: Shard, size: int | None = None) -> None:
+        path = self.folder / shard.name
+        size = _size_of(path, _SHARD_REMEDY) if size is None else size
         if size != (expected := shard.size * self.width * self.dtype.itemsize + _CHECKSUM_BYTES):
-            raise StorageError(
-                f"{self.folder / shard.name} should have {expected:,} bytes, but has {size:,}. {_REMEDY}"
-            )
+            raise StorageError(f"{path} should have {expected:,} bytes, but has {size:,}. {_SHARD_REMEDY}")
 
     def save(self) -> None:
-        manifest = {
+        manifest: dict[str, Any] = {
             "kind": _KIND,
             "version": self.version,
             "fit": self.fit,
@@ -189,10 +226,11 @@ class Store:
             "shard_size": self.shard_size,
             "parts": [list(part) for part in self.parts],
         }
-        io.save(
-            self.folder / MANIFEST,
-            manifest | ({"self_scores": self.has_self_scores} if self.version > 1 else {}),
-        )
+        if self.version > 1:
+            manifest["self_scores"] = self.has_self_scores
+        if self.removed is not None:
+            manifest["removed"] = torch.from_numpy(np.packbits(self.removed.numpy()))
+        io.save(self.folder / MANIFEST, manifest)
 
 
 def holds_index(folder: Path) -> bool:
@@ -256,17 +294,17 @@ def _takes_lock(descriptor: int, stack: contextlib.ExitStack) -> bool:
 
 
 @contextlib.contextmanager
-def _reading(path: Path) -> Iterator[None]:
+def _reading(path: Path, remedy: str = _REMEDY) -> Iterator[None]:
     try:
         yield
     except FileNotFoundError as error:
-        raise StorageError(f"{path} is missing. {_REMEDY}") from error
+        raise StorageError(f"{path} is missing. {remedy}") from error
     except OSError as error:
         raise StorageError(f"Cannot read {path}: {error.strerror}.") from error
 
 
-def _size_of(path: Path) -> int:
-    with _reading(path):
+def _size_of(path: Path, remedy: str = _REMEDY) -> int:
+    with _reading(path, remedy):
         return path.stat().st_size
 
 
@@ -286,6 +324,10 @@ def _is_digest(value: Any) -> bool:
     return isinstance(value, str) and _DIGEST.fullmatch(value) is not None
 
 
+def _are_bits(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.dtype == torch.uint8 and value.ndim == 1
+
+
 def _is_valid(manifest: dict[str, Any]) -> bool:
     match manifest:
         case {"fit": fit, "widths": [_, *_] as widths, "dtype": str(dtype), "parts": list(parts)}:
@@ -294,6 +336,7 @@ def _is_valid(manifest: dict[str, Any]) -> bool:
                 and _is_digest(fit)
                 and dtype in _DTYPES
                 and type(manifest.get("self_scores", False)) is bool
+                and ("removed" not in manifest or _are_bits(manifest["removed"]))
                 and all(
                     type(p) is list and len(p) == 2 and _is_count(p[0]) and _is_digest(p[1]) for p in parts
                 )
