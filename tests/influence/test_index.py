@@ -88,7 +88,7 @@ def full_disk(monkeypatch, after):
     left, sync = [after], os.fsync
 
     def failing(descriptor):
-        if os.fstat(descriptor).st_size == 8 * 43 * 8 + 32:
+        if os.fstat(descriptor).st_size == 8 * 44 * 8 + 32:
             left[0] -= 1
             if left[0] < 0:
                 raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))

@@ -158,7 +158,7 @@ def test_data_that_has_changed_is_not_scored_in_the_place_of_the_rows(wrap, tmp_
     x = DATA[0].clone()
     found = index(dot(wrap([x, DATA[1]]), batch_size=5), tmp_path, dim=4)
     x[7] = x[8]
-    with pytest.raises(ValueError, match="has changed"):
+    with pytest.raises(ValueError, match=r"has changed|Two passes over data differ"):
         found.top_k(QUERIES, 23, rescore=True)
 
 
@@ -253,6 +253,22 @@ def test_damaged_shards_alone_are_rebuilt(tmp_path, monkeypatch):
     index(fitted, tmp_path, dim=4, repair=True, appended=[MORE])
     assert written == [first[1].name, later.name]
     assert contents(tmp_path) == before
+
+
+def test_the_rows_that_are_left_tell_a_rewritten_loss_from_another(tmp_path):
+    data = examples(70)
+    data[0][41, 0] = 9
+
+    def rewritten(factor):
+        return dot(data, lambda w, x, y: plain(w, torch.where(x == 9, x * factor, x), y))
+
+    index(dot(data), tmp_path).remove([3])
+    shards(tmp_path)[2].unlink()
+    with pytest.raises(ValueError, match="another value for example 41"):
+        index(rewritten(2), tmp_path, repair=True)
+    assert_close(
+        index(rewritten(1), tmp_path, repair=True).scores(QUERIES)[:, 4:], dot(data).scores(QUERIES)[:, 4:]
+    )
 
 
 def test_an_index_of_format_1_does_all_this_too(tmp_path):

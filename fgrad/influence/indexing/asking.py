@@ -137,7 +137,7 @@ class Index(Scorer):
         units = self._features.units(self._store.widths)
 
         def of_rows(rows: Tensor) -> Tensor:
-            return rows[:, -1] if self._store.has_self_scores else rows.square() @ units
+            return rows[:, -1] if self._store.has_self_scores else rows[:, : len(units)].square() @ units
 
         parts = ((start, _finite(of_rows(rows)[None], start)) for start, rows in self._rows(self._current()))
         return self._matrix([Columns(units.new_empty(1, 0), parts)])[0]

@@ -71,7 +71,7 @@ def _fill(store: Store, features: Features, training: Training, shards: Iterable
         while shard and shard.start < stop:
             first, last = max(shard.start, batch.start), min(shard.start + shard.size, stop)
             piece = batch.part(range(first - batch.start, last - batch.start))
-            rows[first - shard.start : last - shard.start] = features.rows(piece, store.has_self_scores)
+            rows[first - shard.start : last - shard.start] = features.rows(piece, store)
             if last < shard.start + shard.size:
                 break
             store.write(shard, rows[: shard.size])
@@ -88,6 +88,6 @@ def _sampled(store: Store, features: Features, training: Training, shard: Shard,
         indices = training.data.sampling.indices(range(start, start + examples.size))
         for is_own, run in itertools.groupby(range(examples.size), [i in own for i in indices].__getitem__):
             if is_own and (places := list(run)):
-                found = features.rows(batch.part(range(places[0], places[-1] + 1)), store.has_self_scores)
+                found = features.rows(batch.part(range(places[0], places[-1] + 1)), store)
                 rows[[indices[place] - shard.start for place in places]] = found.to(rows)
     return rows

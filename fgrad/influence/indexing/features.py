@@ -17,7 +17,9 @@ from fgrad._factors.leaf import LeafGrads, TensorSpec, add_up
 from fgrad._factors.projection import Sketch
 from fgrad._factors.terms import Dense
 from fgrad.curvature.kronecker import Basis
+from fgrad.influence.indexing.byproducts import beside_queries, noting_values
 from fgrad.influence.indexing.folding import Fold, Plan
+from fgrad.influence.indexing.store import Store
 from fgrad.influence.members import Member
 from fgrad.influence.methods import Inverse, Method, Probe
 from fgrad.influence.methods.base import Embed
@@ -127,20 +129,31 @@ class Features:
         """(B, width), from each member's gradients of training examples."""
         return torch.cat(self._parts(shares), 1)
 
-    def rows(self, batch: Batch, with_self_scores: bool) -> Tensor:
-        """Of training examples. Only for a plain mean does a row tell its own self-influence."""
-        if not with_self_scores:
-            return self.of_shares([member.scored.of_loss(batch) for member in self.members])
-        parts, scores = [], []
+    def rows(self, batch: Batch, store: Store) -> Tensor:
+        """As they are stored. Only for a plain mean does a row tell its own self-influence."""
+        parts, losses, scores = [], [], []
         for member, (embed, _), unit in zip(self.members, self._embeddings, self._units, strict=True):
-            member.scored.check_unchanged()
-            rows, products = [], []
-            for queries, shares in member.scored.as_queries(batch):
-                rows.append(row := self._part(embed, shares))
-                products.append((row * (row if queries is shares else self._part(embed, queries))).sum(1))
-            parts.append(torch.cat(rows))
-            scores.append(torch.cat(products) * unit)
-        return torch.cat([*parts, add_up(scores)[:, None]], 1)
+            training = noting_values(member.scored, values := list[Tensor]())
+            if store.has_self_scores:
+                pieces = (
+                    self._with_products(member, embed, *pair) for pair in beside_queries(training, batch)
+                )
+                rows, products = map(torch.cat, zip(*pieces, strict=True))
+                scores.append(products * unit)
+            else:
+                rows = self._part(embed, training.of_loss(batch))
+            parts.append(rows)
+            losses += [values[0].to(rows)[:, None]] if store.has_losses else []
+        return torch.cat([*parts, *losses, *([add_up(scores)[:, None]] if scores else [])], 1)
+
+    def _with_products(
+        self, member: Member, embed: Embed, queries: Gradients | Tensor, shares: Gradients
+    ) -> tuple[Tensor, Tensor]:
+        rows = self._part(embed, shares)
+        if not isinstance(queries, Tensor):
+            return rows, (rows * self._part(embed, queries)).sum(1)
+        factors = queries.to(rows)
+        return rows, (rows * (rows * (factors if member.method.DEGREE else factors.sign())[:, None])).sum(1)
 
     def of_queries(self, gradients: Sequence[Gradients], probes: Sequence[Probe]) -> Tensor:
         """(Q, width), with the members' weights and units."""

@@ -2,21 +2,24 @@
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
+import torch
 from torch import Tensor
 
 from fgrad._dataset import fingerprint, identity
 from fgrad._dataset.passes import Batch
 from fgrad._dataset.training import Training
 from fgrad.influence import loading, saving
-from fgrad.influence.indexing.store import Part
+from fgrad.influence.indexing.store import Part, Store
 from fgrad.influence.members import Member
 from fgrad.influence.methods import METHODS, Inverse
 from fgrad.influence.methods.base import placed
+from fgrad.io import StorageError
 
 # Format 1 knows a loss by the rows of these examples, each computed alone.
 SAMPLES = (0, 1, 2, 3, 16, 64, 256, 1024)
@@ -94,10 +97,49 @@ def _as_stored(training: Training, entry: Mapping[str, Any]) -> Training:
     return training
 
 
-def check_losses(folder: Path, members: Sequence[Member], stored: Mapping[str, Any]) -> None:
-    for member, entry in zip(members, stored["members"], strict=True):
-        if "loss" in entry and (change := identity.change(member.scored, entry["loss"])):
-            _refuse(folder, change)
+def of_loss(training: Training, has_losses: bool) -> dict[str, Any]:
+    """With `has_losses`, the rows hold the loss's values, which saves a pass over the data."""
+    if not has_losses:
+        return saving.of_loss(training)
+    return identity.of_loss(training) | {"format 1": isinstance(training.objective, saving.Format1)}
+
+
+def check_losses(store: Store, members: Sequence[Member], stored: Mapping[str, Any]) -> None:
+    for number, (member, entry) in enumerate(zip(members, stored["members"], strict=True)):
+        if "loss" in entry:
+            values = functools.partial(_values, store, stored["data"]["digest"], member.scored, number)
+            if change := identity.change(member.scored, _Loss(entry["loss"], values)):
+                _refuse(store.folder, change)
+
+
+class _Loss(dict[str, Any]):
+    """As a stored fit has it. Values in the rows are read only if they are needed."""
+
+    def __init__(self, stored: Mapping[str, Any], values: Callable[[], Tensor]) -> None:
+        super().__init__(stored)
+        self._values = values
+
+    def __missing__(self, name: str) -> Tensor:
+        if name != "values":
+            raise KeyError(name)
+        return self._values()
+
+
+def _values(store: Store, digest: str, training: Training, member: int) -> Tensor:
+    """Of the first part. Where a row is not there to say otherwise, the value is as it is now."""
+    part = Part(training.data.length or training.size, digest)
+    found = torch.zeros(part.size, dtype=store.dtype, device="cpu")
+    is_unknown = store.removed_in(range(part.size))
+    for shard in store.shards(part):
+        own = slice(shard.start, shard.start + shard.size)
+        try:
+            found[own] = store.read(shard)[:, sum(store.widths) + member]
+        except StorageError:
+            is_unknown[own] = True
+    found, is_unknown = map(training.data.sampling.taken, (found, is_unknown))
+    if any(training.group.gather(bool(is_unknown.any()))):
+        return torch.where(is_unknown, identity.values(training), found)
+    return found
 
 
 def restored(folder: Path, members: Sequence[Member], stored: Mapping[str, Any]) -> list[Member]:

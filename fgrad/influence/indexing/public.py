@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import operator
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -33,7 +33,7 @@ def index(
     *,
     dim: int = 4096,
     seed: int = 0,
-    appended: Iterable[Any] = (),
+    appended: Sequence[Any] = (),
     repair: bool = False,
 ) -> Index:
     """Store a row for each training example in the folder `path`, so that queries need no pass over the data.
@@ -77,10 +77,10 @@ def index(
         members = identity.with_objectives(members, stored)
         training = members[0].scored
         if not is_new:
-            identity.check_losses(folder, members, stored)
+            identity.check_losses(store, members, stored)
         features = Features(identity.restored(folder, members, stored), stored)
         if "samples" in stored:
-            rows = torch.cat([features.rows(sample, False) for sample in identity.samples(training)])
+            rows = torch.cat([features.rows(sample, store) for sample in identity.samples(training)])
             identity.check_samples(folder, members, stored["samples"], rows)
         if not store.parts:
             features.prepare()
@@ -93,9 +93,9 @@ def index(
 
 
 def _appended(
-    store: Store, members: Sequence[Member], given: Iterable[Any]
+    store: Store, members: Sequence[Member], given: Sequence[Any]
 ) -> Iterator[tuple[Part, Training]]:
-    if not isinstance(given, (list, tuple, Iterator)):
+    if not isinstance(given, (list, tuple)):
         raise TypeError(f"appended is a list with the data of each append, but is {describe(given)}.")
     for number, data in enumerate(given):
         training = members[0].scored.on(data)
@@ -110,13 +110,14 @@ def _appended(
 def _create(folder: Path, members: Sequence[Member], now: dict[str, Any]) -> None:
     training = members[0].scored
     first = training.first()
+    has_losses = not any(member.scored.objective.depends_on_batches for member in members)
     for number, (member, entry) in enumerate(zip(members, now["members"], strict=True)):
-        entry["loss"] = saving.of_loss(member.scored)
+        entry["loss"] = identity.of_loss(member.scored, has_losses)
         entry["folds"] = plans(member, first, now["dim"], key_of(now["seed"], number))
     features = Features(members, now)
     widths = features.widths(first)
     if training.group.rank == 0:
         has_self_scores = any(entry["loss"]["objective"] != "plain" for entry in now["members"])
         has_self_scores |= training.data.is_weighted
-        Store.create(folder, now, widths, features.dtype, has_self_scores)
+        Store.create(folder, now, widths, features.dtype, has_self_scores, has_losses)
     training.group.barrier()

@@ -65,17 +65,25 @@ class Store:
     parts: list[Part]
     version: int
     has_self_scores: bool  # as one more number at the end of each row
+    has_losses: bool = False  # as one more number for each member, before that
     removed: Tensor | None = None  # booleans on the CPU, for the first so many examples
 
     @classmethod
     def create(
-        cls, folder: Path, fit: Any, widths: list[int], dtype: torch.dtype, has_self_scores: bool
+        cls,
+        folder: Path,
+        fit: Any,
+        widths: list[int],
+        dtype: torch.dtype,
+        has_self_scores: bool,
+        has_losses: bool,
     ) -> None:
         io.save(folder / FIT, fit)
         most = max(min(MAX_SHARD_ROWS, MAX_SHARD_BYTES // max(sum(widths) * dtype.itemsize, 1)), 1)
         # A power of two, so that the usual batches need no cutting.
         shard_size = 2 ** (most.bit_length() - 1)
-        cls(folder, _digest_of(folder / FIT), widths, dtype, shard_size, [], VERSION, has_self_scores).save()
+        digest = _digest_of(folder / FIT)
+        cls(folder, digest, widths, dtype, shard_size, [], VERSION, has_self_scores, has_losses).save()
 
     @classmethod
     def open(cls, folder: Path) -> Store:
@@ -103,6 +111,7 @@ class Store:
             parts,
             found["version"],
             found.get("self_scores", False),
+            found.get("losses", False),
             None if bits is None else torch.from_numpy(np.unpackbits(bits.cpu().numpy())).bool(),
         )
 
@@ -127,7 +136,7 @@ class Store:
     @property
     def width(self) -> int:
         """Of a stored row."""
-        return sum(self.widths) + self.has_self_scores
+        return sum(self.widths) + self.has_losses * len(self.widths) + self.has_self_scores
 
     def shards(self, part: Part) -> Iterator[Shard]:
         for number, start in enumerate(range(0, part.size, self.shard_size)):
@@ -227,7 +236,7 @@ class Store:
             "parts": [list(part) for part in self.parts],
         }
         if self.version > 1:
-            manifest["self_scores"] = self.has_self_scores
+            manifest |= {"self_scores": self.has_self_scores, "losses": self.has_losses}
         if self.removed is not None:
             manifest["removed"] = torch.from_numpy(np.packbits(self.removed.numpy()))
         io.save(self.folder / MANIFEST, manifest)
@@ -335,7 +344,7 @@ def _is_valid(manifest: dict[str, Any]) -> bool:
                 all(map(_is_count, [manifest.get("version"), manifest.get("shard_size"), *widths]))
                 and _is_digest(fit)
                 and dtype in _DTYPES
-                and type(manifest.get("self_scores", False)) is bool
+                and all(type(manifest.get(name, False)) is bool for name in ("self_scores", "losses"))
                 and ("removed" not in manifest or _are_bits(manifest["removed"]))
                 and all(
                     type(p) is list and len(p) == 2 and _is_count(p[0]) and _is_digest(p[1]) for p in parts

@@ -1,0 +1,48 @@
+"""What an index keeps beside each row, from the very pass that gives the gradients."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from fgrad._dataset.gradients import Gradients
+from fgrad._dataset.objective.weighted import WeightedObjective
+from fgrad._dataset.passes import Batch
+from fgrad._dataset.training import Training
+from fgrad.per_example.blocks import Notices
+from fgrad.per_example.engine import Block
+
+
+class _Noting(Notices):
+    def __init__(self, notices: Notices, values: list[Tensor]) -> None:
+        vars(self).update(vars(notices))  # so that each warning is still given once
+        self._values = values
+
+    def add(self, block: Block) -> None:
+        super().add(block)
+        self._values.append(block.loss)
+
+
+def noting_values(training: Training, values: list[Tensor]) -> Training:
+    """A copy that adds the examples' losses to `values` whenever it takes their gradients."""
+    other = copy.copy(training)
+    other.notices = _Noting(training.notices, values)
+    return other
+
+
+def beside_queries(training: Training, batch: Batch) -> Iterator[tuple[Gradients | Tensor, Gradients]]:
+    """As `Training.as_queries`. Queries that are multiples of the shares come as their factors alone."""
+    training.check_unchanged()
+    if not isinstance(training.objective, WeightedObjective):
+        for queries, shares in training.as_queries(batch):
+            yield torch.ones(shares.size) if queries is shares else queries, shares
+        return
+    shares, weights, is_uncounted = training.objective._weighed(training, batch, False)
+    if weights is None or is_uncounted.any():
+        yield training.alone(batch), batch.scaled(shares)
+    else:
+        weights = batch.weighed(weights)
+        yield torch.where(weights == 0, 0, 1 / weights), batch.scaled(shares)
