@@ -1,11 +1,14 @@
-"""How an index scales with the number of examples, and what projecting costs: `python -m benchmarks.index`.
+"""What an index finds, what it costs, and how it scales: `python -m benchmarks.index [section ...]`.
 
-Each size runs in a fresh process with one thread. The files are deleted.
+Each size of the MLP's data runs in a fresh process. All use one thread. The files are deleted.
 """
 
 import argparse
+import copy
 import ctypes
+import functools
 import multiprocessing
+import statistics
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
@@ -14,6 +17,8 @@ from pathlib import Path
 import torch
 import torch.nn.functional as F
 
+import fgrad
+from benchmarks.recording.tasks import TASKS, help_text
 from benchmarks.report import megabytes, table
 from benchmarks.timing import machine
 from fgrad.influence import fit, index
@@ -21,6 +26,7 @@ from fgrad.influence import fit, index
 INPUTS, HIDDEN, CLASSES = 16, 32, 4
 FITTED, QUERIES, K, BATCH = 10_000, 16, 10, 1024
 SCALING_DIM, OVERLAP_DIMS = 128, (128, 256, 512)
+LORA_TEXTS = 512
 
 
 def loss(params, x, y):
@@ -71,8 +77,8 @@ def scaling(size):
         before = resident("VmRSS")
         built, building, building_peak = measured(lambda: index(fitted, path, dim=SCALING_DIM))
         top, querying, querying_peak = measured(lambda: built.top_k(queries, K))
-        if not torch.allclose(top.values, built.scores(queries).topk(K).values):
-            raise AssertionError("top_k differs from the highest scores")
+        if not torch.allclose(top.values, fitted.scores(queries).gather(1, top.indices), 1e-3):
+            raise AssertionError("top_k differs from the fit's scores")
         disk = sum(file.stat().st_size for file in path.iterdir())
     return building, querying, max(building_peak, querying_peak) - before, building_peak, disk
 
@@ -88,25 +94,89 @@ def scaling_rows(sizes):
     yield ["ratio", *ratios]
 
 
+def recalls(built, queries, exact):
+    """The shares of the fit's top that the rows alone find, and that `top_k` finds with its defaults."""
+    tops = built.top_k(queries, K, rescore=False), built.top_k(queries, K)
+    return [f"{(exact[:, :, None] == top.indices[:, None]).any(2).float().mean():.1%}" for top in tops]
+
+
 def overlap_rows(size):
     fitted, queries = trained_fit().on(examples(size, 3)), examples(4 * QUERIES, 2)
     exact = fitted.top_k(queries, K).indices
     for dim in (*OVERLAP_DIMS, 4096):
         with tempfile.TemporaryDirectory() as folder:
-            found = index(fitted, folder, dim=dim).top_k(queries, 10 * K).indices
-        shares = [(exact[:, :, None] == found[:, None, :n]).any(2).float().mean() for n in (K, 10 * K)]
-        yield [str(dim) if dim in OVERLAP_DIMS else "not projected", *(f"{share:.0%}" for share in shares)]
+            shares = recalls(index(fitted, folder, dim=dim), queries, exact)
+        yield [str(dim) if dim in OVERLAP_DIMS else "not projected", *shares]
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--size", type=int, default=100_000, help="the smaller number of examples")
-    size = parser.parse_args().size
-    torch.set_num_threads(1)
-    count = (INPUTS + 1) * HIDDEN + (HIDDEN + 1) * CLASSES
-    print(
-        f"{machine()}, one thread. An MLP of {count} parameters, with EK-FAC fitted on {FITTED:,} examples."
+def small_gpt():
+    """The task, and texts that it was not trained on."""
+    task = TASKS["warm_64_8e-04"]()
+    texts, seen = (
+        torch.tensor(list(help_text().encode())).unfold(0, 64, 64),
+        set(map(tuple, task.ids.tolist())),
     )
+    return task, shuffled(texts[[tuple(text) not in seen for text in texts.tolist()]])
+
+
+def lora():
+    from transformers import AutoTokenizer
+
+    task, tokenizer = TASKS["lora"](), AutoTokenizer.from_pretrained("distilbert/distilgpt2")
+    texts = shuffled(torch.tensor(tokenizer(help_text(), verbose=False)["input_ids"]).unfold(0, 16, 16))
+    task.ids = texts[:LORA_TEXTS]
+    return task, texts[LORA_TEXTS:]
+
+
+def shuffled(texts):
+    return texts[torch.randperm(len(texts), generator=torch.Generator().manual_seed(0))]
+
+
+def timed(work):
+    start = time.process_time()
+    return work(), time.process_time() - start
+
+
+def epoch(model, texts):
+    optimizer = torch.optim.AdamW([tensor for tensor in model.parameters() if tensor.requires_grad])
+    for ids in texts.split(64):
+        optimizer.zero_grad()
+        model(input_ids=ids, labels=ids).loss.backward()
+        optimizer.step()
+
+
+def language_rows(task, unseen, methods, rounds):
+    model, texts, queries = task.train().cpu().eval(), task.ids, unseen[: 4 * QUERIES]
+    apply, params, frozen = fgrad.nn.make_functional(model)
+
+    def loss(params, ids):
+        return apply(fgrad.merge(params, frozen), input_ids=ids, labels=ids).loss
+
+    for method in methods:
+        fitted, ratios = fit(loss, params, texts, method=method, progress=False), []
+        with tempfile.TemporaryDirectory() as folder:
+            for number in range(rounds):
+                _, plain = timed(functools.partial(epoch, copy.deepcopy(model), texts))
+                built, building = timed(functools.partial(index, fitted, Path(folder, str(number))))
+                ratios.append(building / plain)
+            shares = recalls(built, queries, fitted.top_k(queries, K).indices)
+            _, asking = timed(functools.partial(built.top_k, queries[:1], K))
+        name = fitted.method + " (default)" * (method == "auto")
+        yield [name, f"{statistics.median(ratios):.2f}", *shares, f"{asking / plain:.2f}"]
+
+
+def language(title, task, unseen, methods, rounds):
+    table(
+        f"{title}: the share of the fit's top {K} of {len(task.ids):,} texts, over {4 * QUERIES} queries. "
+        "Times are in epochs of plain training, at 64 texts a step.",
+        ["method", "build", "found by the rows alone", "found by top_k", "top_k of one query"],
+        language_rows(task, unseen, methods, rounds),
+    )
+
+
+def mlp(size):
+    count = (INPUTS + 1) * HIDDEN + (HIDDEN + 1) * CLASSES
+    print(f"An MLP of {count} parameters, with EK-FAC fitted on {FITTED:,} examples.")
     table(
         f"Rows of {SCALING_DIM} numbers, and the top {K} for {QUERIES} queries. Working memory is the rise "
         "of the resident peak once the data is loaded; the whole process includes the data.",
@@ -114,10 +184,30 @@ def main():
         scaling_rows([size, 10 * size]),
     )
     table(
-        f"The share of the unprojected top {K} of {size:,} examples, over {4 * QUERIES} queries.",
-        ["dim", f"in the index's top {K}", f"in its top {10 * K}"],
+        f"The share of the fit's top {K} of {size:,} examples, over {4 * QUERIES} queries.",
+        ["dim", "found by the rows alone", "found by top_k"],
         overlap_rows(size),
     )
+
+
+def main():
+    sections = {
+        "gpt2": lambda: language("A small GPT-2", *small_gpt(), arguments.methods, arguments.rounds),
+        "mlp": lambda: mlp(arguments.size),
+        "lora": lambda: language("distilgpt2 with LoRA", *lora(), arguments.methods, arguments.rounds),
+    }
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("sections", nargs="*", help=f"of {', '.join(sections)}; by default the first two")
+    parser.add_argument("--size", type=int, default=100_000, help="the MLP's smaller number of examples")
+    parser.add_argument("--methods", nargs="+", default=["auto"], help="for the language models")
+    parser.add_argument("--rounds", type=int, default=3, help="of an epoch and a build; the median counts")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.sections) - set(sections):
+        parser.error(f"unknown sections: {', '.join(sorted(unknown))}")
+    torch.set_num_threads(1)
+    print(f"{machine()}, one thread.")
+    for name in arguments.sections or ["gpt2", "mlp"]:
+        sections[name]()
 
 
 if __name__ == "__main__":
