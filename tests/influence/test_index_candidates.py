@@ -119,17 +119,20 @@ def test_examples_that_do_not_fit_together_or_depend_on_their_padding(collate, t
     assert_rescored(index(fitted, tmp_path, dim=4), asked, fitted.scores(asked))
 
 
-def test_only_the_candidates_are_read(tmp_path):
+@pytest.mark.parametrize("name", ["plain", "tokens"])
+def test_only_the_candidates_are_read(name, tmp_path):
     dataset = Counting(*DATA)
-    fitted = dot(dataset, batch_size=5)
-    found = index(fitted, tmp_path, dim=4)
+    for _ in "building", "opening":
+        fitted = dot(dataset, LOSSES[name], batch_size=5)
+        found = index(fitted, tmp_path / "short", dim=4)
     suggested = found.top_k(QUERIES, 2, rescore=False).indices
     dataset.read.clear()
     found.top_k(QUERIES, 1, candidates=2)
-    assert dataset.read == set(suggested.flatten().tolist())
-    whole = index(fitted, tmp_path.with_name(f"{tmp_path.name} whole"))
+    first = set(range(5))  # a weighted loss looks for its penalty there
+    assert dataset.read | first == set(suggested.flatten().tolist()) | first
+    whole = index(fitted, tmp_path / "whole")
     dataset.read.clear()
-    assert_best(whole.top_k(QUERIES, 2), dot().scores(QUERIES))
+    assert_best(whole.top_k(QUERIES, 2), dot(loss=LOSSES[name]).scores(QUERIES))
     assert not dataset.read
 
 

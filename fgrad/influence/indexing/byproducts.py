@@ -1,4 +1,4 @@
-"""What an index keeps beside each row, from the very pass that gives the gradients."""
+"""What an index keeps of the passes that build it, so that it needs no others."""
 
 from __future__ import annotations
 
@@ -46,3 +46,18 @@ def beside_queries(training: Training, batch: Batch) -> Iterator[tuple[Gradients
     else:
         weights = batch.weighed(weights)
         yield torch.where(weights == 0, 0, 1 / weights), batch.scaled(shares)
+
+
+def divisors(training: Training) -> Tensor | None:
+    """Of a loss that weighs its examples, the mean of each over the data. All ranks call this."""
+    training.objective.prepare()
+    return training.objective._means if isinstance(training.objective, WeightedObjective) else None
+
+
+def with_divisors(training: Training, stored: Tensor | None) -> Training:
+    """Or scoring a few candidates would first take a pass to count them."""
+    if stored is None or not isinstance(training.objective, WeightedObjective):
+        return training
+    other, objective = copy.copy(training), copy.copy(training.objective)
+    other.objective, objective._means = objective, stored.to(training.space.device)
+    return other

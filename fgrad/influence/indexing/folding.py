@@ -12,7 +12,6 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from fgrad._factors.leaf import LeafGrads, TensorSpec, add_up
@@ -83,7 +82,8 @@ class Fold:
 
     def _of_term(self, term: Term) -> Tensor:
         if isinstance(term, LowRank):
-            return torch.tensordot(term.weights, self._of_term(Dense.of(term.directions)), 1)
+            directions = self._of_term(Dense.of(term.directions))
+            return LowRank(self.spec.shape, term.weights, directions).dense()
         each = sum(part[0].numel() for part in term.parts)
         held = each if isinstance(term, (Outer, Rows)) else max(each, term.count)
         return piecewise(functools.partial(self._of_piece, term), term.pieces(held))

@@ -15,6 +15,7 @@ from fgrad._dataset import fingerprint, identity
 from fgrad._dataset.passes import Batch
 from fgrad._dataset.training import Training
 from fgrad.influence import loading, saving
+from fgrad.influence.indexing.byproducts import with_divisors
 from fgrad.influence.indexing.store import Part, Store
 from fgrad.influence.members import Member
 from fgrad.influence.methods import METHODS, Inverse
@@ -154,7 +155,9 @@ def restored(folder: Path, members: Sequence[Member], stored: Mapping[str, Any])
                 method = method.restored(placed(entry["state"], method.space.device), given["damping"])
             else:
                 method = loading.restored(folder, entry, training)
-        found.append(member._replace(method=method))
+        found.append(
+            member._replace(method=method, scored=with_divisors(member.scored, entry.get("divisors")))
+        )
     return found
 
 

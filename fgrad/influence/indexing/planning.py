@@ -113,4 +113,5 @@ def _bins(energy: Tensor, size: int) -> Tensor:
     ranks, tails = torch.arange(len(ranked), device="cpu"), ranked.flip(0).cumsum(0).flip(0)
     alone = int((ranked * (size - ranks) > tails)[: size - 1].sum())
     ranks[alone:] = alone + ((1 - tails[alone:] / tails[alone]) * (size - alone)).long()
-    return ranks.clamp(max=size - 1).unique(return_inverse=True)[1][order.argsort()].to(device)
+    bins: Tensor = ranks.clamp(max=size - 1).unique(return_inverse=True)[1]
+    return bins[order.argsort()].to(device)

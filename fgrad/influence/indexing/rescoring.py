@@ -15,6 +15,7 @@ from fgrad._dataset.passes import Batch
 from fgrad._dataset.rounding import are_close
 from fgrad._dataset.training import Training
 from fgrad.errors import ChangedError, tolerating
+from fgrad.per_example.examples import Examples
 
 # For a batch, `(Q, B)` each: the exact scores, and if asked for, the estimates that its rows give now.
 Score = Callable[[Batch, bool], Sequence[Tensor]]
@@ -76,7 +77,7 @@ def _together(training: Training, wanted: list[int]) -> _Batches:
     data = training.data
     groups = [wanted[part.start : part.stop] for part in chunks(len(wanted), max(data.batch_sizes()))]
     for positions, examples in zip(groups, data._read(groups), strict=True):
-        yield from _placed(training, positions, Batch(positions[0], examples))
+        yield from _placed(training, positions, examples)
 
 
 def _in_own_batches(training: Training, wanted: list[int]) -> _Batches:
@@ -97,12 +98,17 @@ def _in_own_batches(training: Training, wanted: list[int]) -> _Batches:
                 yield own, whole.part(range(own[0] - start, own[-1] - start + 1))
         elif positions:
             rows = [position - start for position in positions]
-            yield from _placed(training, positions, Batch(positions[0], examples.part(rows)))
+            yield from _placed(training, positions, examples.part(rows))
         if start + examples.size > wanted[-1]:
             return
 
 
-def _placed(training: Training, positions: list[int], batch: Batch) -> _Batches:
-    space, weights = training.space, training.data.weights(0, training.size)
-    own = None if weights is None else weights[positions].to(space.device, space.dtype.to_real())
-    yield positions, training.moved(batch.start, batch.examples)._replace(weights=own)
+def _placed(training: Training, positions: list[int], examples: Examples) -> _Batches:
+    """In pieces that fit in memory, and with their weights."""
+    data = training.data
+    weights = data.weights(0, training.size)
+    for batch in training.pieces(0, examples, data, training.cut(examples, data)):
+        own = positions[batch.start : batch.start + batch.examples.size]
+        if weights is not None and batch.weights is not None:
+            batch = batch._replace(weights=weights[own].to(batch.weights))
+        yield own, batch._replace(start=own[0], whole=None)
