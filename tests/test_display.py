@@ -165,3 +165,19 @@ def test_bad_pictures():
     }.items():
         with pytest.raises(ValueError, match=message):
             draw()
+
+
+def test_a_deep_model_fits_on_a_screen():
+    model = torch.nn.Sequential(*(torch.nn.Sequential(torch.nn.Linear(2, 2)) for _ in range(30)))
+    apply, params, _ = fgrad.nn.make_functional(model)
+    problem = lambda p, x: apply(p, x).square().mean(), params, torch.randn(3, 2)
+    shown = [
+        apply,
+        fgrad.per_example_grad(problem[0])(*problem[1:]),
+        fgrad.curvature.empirical_fisher(*problem).kfac(),
+        fgrad.influence.fit(*problem, method="ekfac", curvature="empirical_fisher", damping=1.0),
+    ]
+    for value in shown:
+        assert len(repr(value).splitlines()) <= 8
+        assert "{0..29}.0.weight" in repr(value)
+        assert "{0..29}.0.bias" in value._repr_html_()

@@ -162,7 +162,7 @@ def _text(split: Split, index: int, tokenizer: Any, of: Of) -> _Text:
 
 def _row(text: _Text) -> list[str]:
     scored = sorted(((token, value) for token, value in text.shown() if value), key=lambda x: -abs(x[1]))
-    strongest = "  ".join(f"'{clipped(token, 20)}' {value:+.2g}" for token, value in scored[:_STRONGEST])
+    strongest = "  ".join(f"'{clipped(token, 20)}' {value:+.3g}" for token, value in scored[:_STRONGEST])
     return [str(text.example), f"{text.score:+.3g}", f"{text.rest:+.2g}", strongest]
 
 

@@ -165,6 +165,9 @@ def _with_adapter(stored: dict[str, Any], adapter: str, inventory: Inventory) ->
     own = re.escape(adapter)
     pattern = re.compile(rf"\.modules_to_save\.{own}(?=\.)|(?<=_vector)\.{own}\.weight$|\.{own}(?=(\.\w+)?$)")
     names = {short: name for name in known if (short := pattern.sub("", name)) not in known}
+    # Of prompt tuning, it stores the encoder's output, which is its weight if it has no other.
+    if len(prompts := [name for name in known if name.startswith(f"prompt_encoder.{adapter}.")]) == 1:
+        names["prompt_embeddings"] = prompts[0]
     return {names.get(_bare(key), key): value for key, value in stored.items()}
 
 

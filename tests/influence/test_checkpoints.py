@@ -6,6 +6,7 @@ import weakref
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
 import fgrad
 from fgrad.influence import from_trainer, traced, tracin
@@ -74,6 +75,24 @@ def test_an_adapter_with_a_warm_up_and_a_trainer_that_never_trained(tmp_path):
     expected, run.trainer = run.truth(), trainer_for("lora", tmp_path)
     found = run.traced(sorted(tmp_path.glob("checkpoint-*")))
     assert_close(found.scores(run.queries), expected)
+
+
+def test_a_tuned_prompt(tmp_path):
+    from peft import PromptTuningConfig, get_peft_model
+
+    config = PromptTuningConfig(task_type="SEQ_CLS", num_virtual_tokens=2)
+    run = Trained("classes", tmp_path, {"model": get_peft_model(language.bert(), config).double()})
+    assert_close(run.traced().scores(run.queries), run.truth())
+
+
+def test_tensors_that_are_stored_under_other_names(tmp_path):
+    model = language.bert()
+    model.config.save_pretrained(tmp_path)
+    old = {name.replace("LayerNorm.weight", "LayerNorm.gamma"): t for name, t in model.state_dict().items()}
+    save_file(old, tmp_path / "model.safetensors", {"format": "pt"})
+    run = Trained("classes", tmp_path, {"model": type(model).from_pretrained(tmp_path).double()})
+    assert "bert.embeddings.LayerNorm.gamma" in load_file(tmp_path / "checkpoint-2" / "model.safetensors")
+    assert_close(run.traced(adam=False).scores(run.queries), run.truth(adam=False))
 
 
 def test_groups_with_their_own_rates_under_sgd(tmp_path):
