@@ -269,13 +269,15 @@ class Positions:
         """The place of each label: the token that it is, or else the token that it was predicted at."""
         text, (width, odd) = self.texts[lookup.text], divmod(len(labels), lookup.rows)
         labels, counts, read = labels.to(text), counts.to(text.device), lookup.places(text.device)
-        if odd or width > lookup.length:
+        if odd:
             return None
-        last = read.view(lookup.rows, -1)[:, -width:].flatten()
+        # From the end, since the loss may skip a prompt, and a tuned prompt comes before the tokens.
+        ends = read.view(lookup.rows, -1)[:, -1:]
+        last = (ends + torch.arange(1 - width, 1, device=text.device)).flatten()
         longer = torch.cat([text, labels[-1:]])  # the last token is predicted, and may never be read
-        for places in [last] * (width < lookup.length) + [last + 1] if are_tokens else []:
+        for places in [last] * (width != lookup.length) + [last + 1] if are_tokens else []:
             has_evidence = lookup.text > 0 or (places[counts] < len(text)).any() or not counts.any()
-            if has_evidence and torch.equal(longer[places][counts], labels[counts]):
+            if has_evidence and (places[counts] >= 0).all() and longer[places[counts]].equal(labels[counts]):
                 self.texts[lookup.text] = longer if counts[-1] and places[-1] == len(text) else text
                 return places.where(counts, 0)
         return read if width == lookup.length else None

@@ -172,6 +172,17 @@ def test_a_masked_token_has_its_own_label():
     assert found.values[0][0].ne(0).tolist() == [False, True, False, True]
 
 
+def test_labels_are_found_behind_a_tuned_prompt():
+    def prompted(prompt, ids):
+        logits = torch.cat([prompt, F.embedding(ids[0], table)]).cumsum(0)
+        return F.cross_entropy(logits[:-1], F.pad(ids[0], (1, 0), value=-100), reduction="sum")
+
+    table, prompt, ids = torch.randn(12, 12), torch.randn(2, 12), torch.tensor([[4, 2, 7]])
+    found = fit(prompted, prompt, ids, method="dot").scores_by_token(ids, [0], TOKENIZER, by="label")
+    slopes = torch.cat([prompt, table[ids[0]]]).cumsum(0)[1:-1].softmax(1) - F.one_hot(ids[0], 12)
+    assert_close(found.values[0][0], 2 * slopes @ slopes.sum(0))
+
+
 def test_it_shows_itself():
     params, ids = problem()
     ids[:, 0] = WORDS.index("<b>")
