@@ -102,3 +102,10 @@ def test_leaves_that_are_empty_unused_scalar_or_in_half_precision(tmp_path):
     top = index(fitted, tmp_path, dim=256).top_k(x[:3], 2)
     assert torch.equal(top.indices, expected.indices)
     assert_close(top.values, expected.values, 1e-2)
+
+
+def test_queries_that_do_not_fit_whole_are_built_a_few_at_a_time(tmp_path, monkeypatch):
+    found, queries = index(language_fit("ekfac", 20), tmp_path, dim=128), torch.randint(1, 60, (5, 6))
+    expected = found.scores(queries)
+    monkeypatch.setattr("fgrad.influence.queries._SLICE_BYTES", 2**17)
+    assert_close(found.scores(queries), expected, 1e-9)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -24,6 +24,7 @@ from fgrad.influence.members import Member
 from fgrad.influence.methods import Inverse, Method, Probe
 from fgrad.influence.methods.base import Embed
 from fgrad.influence.methods.blockwise import Ekfac
+from fgrad.influence.queries import slices
 
 _AT_ONCE = 2**24  # numbers
 
@@ -72,6 +73,12 @@ class Projection:
 class _Embedding(NamedTuple):
     of_examples: Embed
     of_probes: Embed | None = None  # unless queries are embedded as examples are
+
+
+def _built(method: Method, queries: Gradients, probe: Probe) -> Iterator[Gradients]:
+    """The preconditioned queries, a few at a time. Many may have fitted in memory only as factors."""
+    parts = slices(queries, method.COPIES * method.space.size * method.space.dtype.itemsize)
+    return iter([probe.built]) if len(parts) == 1 else (method.probe(part).built for part in parts)
 
 
 def _embedding(member: Member, dim: int, key: Tensor, plans: Sequence[Plan | None] | None) -> _Embedding:
@@ -157,10 +164,12 @@ class Features:
 
     def of_queries(self, gradients: Sequence[Gradients], probes: Sequence[Probe]) -> Tensor:
         """(Q, width), with the members' weights and units."""
-        parts = [
-            self._part(of_probes, probe.built) if of_probes else self._part(embed, batch)
-            for (embed, of_probes), batch, probe in zip(self._embeddings, gradients, probes, strict=True)
-        ]
+        parts = []
+        for member, (embed, of_probes), batch, probe in zip(
+            self.members, self._embeddings, gradients, probes, strict=True
+        ):
+            pieces = _built(member.method, batch, probe) if of_probes else [batch]
+            parts.append(torch.cat(list(map(functools.partial(self._part, of_probes or embed), pieces))))
         return torch.cat(list(map(torch.mul, parts, self._units)), 1)
 
     def units(self, widths: Sequence[int]) -> Tensor:
