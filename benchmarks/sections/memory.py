@@ -69,6 +69,23 @@ def products_row(name: str, options: Options) -> list[Cell]:
     ]
 
 
+def checkpoint_rows(options: Options):
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    sizes = {"hidden_size": 128, "intermediate_size": 512, "num_hidden_layers": 12, "num_attention_heads": 4}
+    for selection, suffix in {"all": "", "the query projections": "q_proj.weight"}.items():
+        torch.manual_seed(0)
+        model = LlamaForCausalLM(LlamaConfig(vocab_size=512, use_cache=False, **sizes)).train()
+        for name, parameter in model.named_parameters():
+            parameter.requires_grad_(name.endswith(suffix))
+        ids, peaks = torch.randint(512, (options.scaled(8), 65)), []
+        for _ in range(2):
+            problem = Problem(model, workloads.next_token, (ids[:, :-1], ids[:, 1:].contiguous()))
+            peaks.append(peak(ready(lambda p=problem: p.each().norm(), Checks(problem).norm)))
+            model.gradient_checkpointing_enable()
+        yield [selection, *map(megabytes, peaks), ratio(peaks[1], peaks[0])]
+
+
 def main(options: Options) -> None:
     columns = [f"`{reduction}`" for reduction in REDUCTIONS]
     chunked = [f"`norm` in {CHUNKS} chunks", "the same / one chunk's batch gradient"]
@@ -87,4 +104,10 @@ def main(options: Options) -> None:
         "the same unit. Each stands beside what it must not build.",
         ["model", "B gradients", "`dot`", "a `parameters x dim` matrix", "`project`"],
         (products_row(name, options) for name in options.models),
+    )
+    table(
+        "The peak of `norm` with Hugging Face's activation checkpoints, on a Llama of 12 layers of width "
+        "128, with 8 texts of 64 tokens.",
+        ["selected parameters", "without", "with checkpoints", "ratio"],
+        checkpoint_rows(options),
     )

@@ -18,6 +18,7 @@ from fgrad._core.indices import Indices
 from fgrad._dataset.chunking import Chunking, least_to_stand
 from fgrad._dataset.forms import DEFAULT_BATCH_SIZE, plain_form
 from fgrad._dataset.loaders import OrderedLoader
+from fgrad._dataset.room import advise
 from fgrad._dataset.rows import Template
 from fgrad._dataset.sampling import Sampling
 from fgrad.errors import tolerating
@@ -156,6 +157,7 @@ class Data:
 
         Of a stream, the first batch.
         """
+        advise(f"That was while reading a batch of {self._role}. Pass a smaller batch_size.")
         if (every := self._positions()) is not None:
             # Examples that a loader never puts together may not fit together, as with sorted lengths.
             with tolerating():
