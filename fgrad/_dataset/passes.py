@@ -138,7 +138,8 @@ class Passes:
         if self.data.is_settled:
             advise(f"{SMALLER_BATCHES} Pass a smaller batch_size, or select fewer parameters.")
         elif self.sizing:
-            advise(f"Smaller batches would not help. {SMALLER_EXAMPLES}")
+            taken = f"The gradient of one example takes {self.sizing.bytes_each(examples) / 1e6:,.1f} MB"
+            advise(f"{taken}, and smaller batches would not help. {SMALLER_EXAMPLES}")
             return self.sizing.cut(examples, data.has_own_batches, is_check)
         return Cut.none(examples)
 

@@ -20,7 +20,6 @@ import torch
 from fgrad._dataset import group as groups
 from fgrad._dataset.group import Group
 from fgrad._factors import memory, pages
-from fgrad.errors import summary
 
 T = TypeVar("T")
 Use = Literal["batch", "queries"]
@@ -40,8 +39,12 @@ class _Attempt(threading.local):
     advice: str | None = None  # for when nothing is left to halve
 
 
+class _Caps(dict[Use, float]):
+    """The most bytes for each use, as running out has shown."""
+
+
 _attempt = _Attempt()
-_rooms: weakref.WeakValueDictionary[str, Room] = weakref.WeakValueDictionary()
+_caps = weakref.WeakValueDictionary[str, _Caps]()  # by the name that all ranks have for a room
 
 
 class Room:
@@ -49,11 +52,7 @@ class Room:
 
     def __init__(self, device: torch.device) -> None:
         self.device, self.is_agreed = device, False
-        self.caps: dict[Use, float] = {"batch": math.inf, "queries": math.inf}  # as running out has shown
-        self._register(uuid.uuid4().hex)
-
-    def _register(self, name: str) -> None:
-        self._name, _rooms[name] = name, self
+        self._name, self._caps = uuid.uuid4().hex, _Caps(batch=math.inf, queries=math.inf)
 
     @functools.cached_property
     def free(self) -> int:
@@ -75,20 +74,20 @@ class Room:
             own = self._name, (socket.gethostname(), str(self.device)), self.free
             names, places, frees = zip(*group.gather(own), strict=True)
             self.free = min(free // places.count(place) for place, free in zip(places, frees, strict=True))
-            self.is_agreed = True
-            self._register(names[0])
+            self.is_agreed, self._name, _caps[names[0]] = True, names[0], self._caps
 
     def has(self, size: float) -> bool:
         return size <= _NEGLIGIBLE_BYTES or size <= self.free
 
     def granted(self, use: Use, wanted: float, share: float) -> float:
         """Of the bytes that are wanted, at most this share of what is free."""
-        wanted = min(wanted, self.caps[use])
+        wanted = min(wanted, self._caps[use])
         return wanted if wanted <= _NEGLIGIBLE_BYTES else min(wanted, share * self.free)
 
     def hold(self, use: Use, count: int, bytes_each: int, least: int = 1) -> None:
         """Note that so many examples are in use. No fewer than `least` will do."""
         if _attempt.held is not None:
+            _caps[self._name] = self._caps
             _attempt.held[self._name, use] = max(count // 2, least) * bytes_each * (count > least)
 
 
@@ -120,10 +119,10 @@ def halving(call: Callable[[], T]) -> T:
 
 def _halve(group: Group, error: Exception) -> None:
     largest = max(((half, key) for key, half in (_attempt.held or {}).items()), default=(0, None))
-    for (half, key), reason in group.ran_out(error, (largest, summary(error))):
-        if half and key and (room := _rooms.get(key[0])):
-            room.caps[key[1]] = min(room.caps[key[1]], half)
+    for half, key in group.ran_out(error, largest):
+        if half and key and (caps := _caps.get(key[0])):
+            caps[key[1]] = min(caps[key[1]], half)
         elif not half and _attempt.advice is None:
             raise error
         elif not half:
-            raise memory.TooLargeError(f"Memory ran out ({reason}). {_attempt.advice}") from error
+            raise memory.TooLargeError(f"Memory ran out. {_attempt.advice}") from error

@@ -83,14 +83,14 @@ class Training(Passes):
         """Of the loss, and of the memory that it takes. All ranks call this together."""
         assert self._snapshot is not None
         advise(f"That was on the first examples alone. {SMALLER_EXAMPLES}")
-        self.watch = self.watch or LossWatch(
-            self._snapshot, self.loss, self.params, self._given, sample, self.is_low_precision
-        )
         self.space.room.agree(self.group)
         self.sizing = self.sizing or Sizing(
             GradientPass(self.loss, self.params), self.space.room, self.device
         )
         self.sizing.start(sample, self.group)
+        self.watch = self.watch or LossWatch(
+            self._snapshot, self.loss, self.params, self._given, sample, self.is_low_precision
+        )
 
     def check_unchanged(self) -> None:
         """Of the loss. Each pass checks its data too."""
