@@ -20,6 +20,7 @@ import torch
 from fgrad._dataset import group as groups
 from fgrad._dataset.group import Group
 from fgrad._factors import memory, pages
+from fgrad.errors import summary
 
 T = TypeVar("T")
 Use = Literal["batch", "queries"]
@@ -119,10 +120,10 @@ def halving(call: Callable[[], T]) -> T:
 
 def _halve(group: Group, error: Exception) -> None:
     largest = max(((half, key) for key, half in (_attempt.held or {}).items()), default=(0, None))
-    for half, key in group.ran_out(error, largest):
+    for (half, key), reason in group.ran_out(error, (largest, summary(error))):
         if half and key and (caps := _caps.get(key[0])):
             caps[key[1]] = min(caps[key[1]], half)
         elif not half and _attempt.advice is None:
             raise error
         elif not half:
-            raise memory.TooLargeError(f"Memory ran out. {_attempt.advice}") from error
+            raise memory.TooLargeError(f"Memory ran out. {_attempt.advice} ({reason})") from error

@@ -53,7 +53,7 @@ def checkpoint(f: Callable[P, T]) -> Callable[P, T]:
         if not torch.is_grad_enabled() or _torch.forward_mode_is_active():
             return run(*tensors)
         if any(watcher.takes_checkpoints for watcher in running.watchers):
-            return cast(T, torch.utils.checkpoint.checkpoint(run, *tensors, use_reentrant=False))
+            return torch.utils.checkpoint.checkpoint(run, *tensors, use_reentrant=False)
         is_plain = _torch.current_level() is None
         if not (is_plain or (any(map(is_differentiated, tensors)) and _can_rerun_alone(f, layout))):
             return run(*tensors)
