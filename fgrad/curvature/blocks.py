@@ -4,17 +4,18 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from fgrad._core.arguments import check_count
+from fgrad._dataset.subset import can_sample
 from fgrad._factors import memory
 from fgrad.curvature import solvers
 from fgrad.curvature.errors import not_positive
-from fgrad.curvature.kronecker import Basis, Factors, needed_bytes, second_moments
+from fgrad.curvature.kronecker import Basis, Factors, full_ranks, lean_ranks, needed_bytes, second_moments
 from fgrad.curvature.matrix import Matrix
 from fgrad.curvature.solvers import Multiply, Solution, Solver
 from fgrad.curvature.squares import SumOfSquares
@@ -22,6 +23,8 @@ from fgrad.tree.display import Table
 
 # For EK-FAC in all, where each stands for a whole batch of examples that interact.
 _LEAST_COLUMNS = 64
+# Lean bases come from a sample: of at least so many examples, and so many positions for each eigenvector.
+_LEAST_EXAMPLES, _POSITIONS_EACH = 64, 16
 
 
 class Blocks(Matrix):
@@ -32,12 +35,12 @@ class Blocks(Matrix):
         self.source, self._name, self.bases, self.values = source, name, bases, values
 
     def state(self) -> dict[str, Any]:
-        return {"values": self.values, "bases": [[basis.left, basis.right] for basis in self.bases]}
+        return {"values": self.values, "bases": [basis.stored() for basis in self.bases]}
 
     @classmethod
     def of_state(cls, source: Matrix, state: Mapping[str, Any]) -> Blocks:
-        pairs = zip(source.space.specs, state["bases"], strict=True)
-        return cls(source, "EK-FAC", [Basis(spec, *sides) for spec, sides in pairs], state["values"])
+        bases = list(map(Basis.of_stored, source.space.specs, state["bases"]))
+        return cls(source, "EK-FAC", bases, state["values"])
 
     def title(self) -> str:
         return self._name
@@ -62,7 +65,7 @@ class Blocks(Matrix):
         damped = self.values + damping
         if not damped.min() > 10 * torch.finfo(damped.dtype).eps * self.values.max() * (damping == 0):
             raise not_positive()
-        return 1 / damped
+        return damped.reciprocal_()
 
     def preconditioner(self, damping: float) -> Multiply:
         """It need not be exact, but a block of zeros must not make it singular."""
@@ -85,22 +88,40 @@ def fit_blocks(matrix: SumOfSquares, samples: int | None = 1, is_corrected: bool
     if samples is not None and matrix.is_by_batch:
         samples = max(samples, math.ceil(_LEAST_COLUMNS / matrix.size))
     training, space, name = matrix.training, matrix.space, "EK-FAC" if is_corrected else "K-FAC"
+    ranks = (lean_ranks if is_corrected else full_ranks)(space.specs)
     remedy = 'Select fewer parameters, or use "datainf" or "trak".'
-    memory.require(needed_bytes(space.specs), space.device, name, remedy)
-    factors = list(map(Factors, space.specs))
-    for columns in matrix.columns(samples, keeps_factors=True):
-        for own, leaf in zip(factors, columns.leaves, strict=True):
-            own.add(leaf)
+    memory.require(needed_bytes(space.specs, ranks), space.device, name, remedy)
+    factors = list(map(Factors, space.specs, ranks))
+    for part in [matrix] if ranks == full_ranks(space.specs) else _until_covered(matrix, factors):
+        for columns in part.columns(samples, keeps_factors=True):
+            for own, leaf in zip(factors, columns.leaves, strict=True):
+                own.add(leaf)
+    bases, parts = [], []
     for own in factors:
         own.pool(training.group)
-    bases = [own.basis().shared(training.group) for own in factors]
+        bases.append(own.basis().shared(training.group))
+        if not is_corrected:
+            parts.append(own.values(bases[-1])[None])
+        own.sums.clear()
     if is_corrected:  # with fresh columns, since the bases fit the noise of the first
-        fresh = matrix.columns(samples, seed=1)
-        sums = training.total((second_moments(bases, columns) for columns in fresh), space.size)
+        sums = training.group.sum(second_moments(bases, matrix.columns(samples, seed=1), space))
     else:
-        sums = space.join([own.values(basis)[None] for own, basis in zip(factors, bases, strict=True)])[0]
-    blocks = Blocks(matrix, name, bases, sums / matrix.size)
-    blocks.values += matrix.penalty.diagonal(blocks.enter, blocks.leave).clamp(min=0)
+        sums = space.join(parts)[0]
+    blocks = Blocks(matrix, name, bases, sums.div_(matrix.size))
+    matrix.penalty.add_to_diagonal(blocks.values, blocks.enter, blocks.leave, least=0)
     for basis, values in zip(bases, blocks.values.split(space.counts), strict=True):
         basis.level_(values)
     return blocks
+
+
+def _until_covered(matrix: SumOfSquares, factors: Sequence[Factors]) -> Iterator[SumOfSquares]:
+    """Samples that double, for as long as the factors need more. Any basis is valid, as all the data then
+    gives the diagonal in it."""
+    if not can_sample(matrix.training):
+        yield matrix
+        return
+    done, group = 0, matrix.training.group
+    while done < matrix.size and not (done and min(own.coverage(group) for own in factors) >= _POSITIONS_EACH):
+        draws = range(done, max(2 * done, _LEAST_EXAMPLES))
+        yield matrix.of_sample(draws)
+        done = draws.stop

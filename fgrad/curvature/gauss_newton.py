@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import math
 from collections.abc import Callable, Iterator
 from typing import Any, Self
 
@@ -21,7 +22,7 @@ from fgrad.curvature.matrix import Hessian
 from fgrad.curvature.outputs import roots
 from fgrad.curvature.outputs.head import Head, Splitter
 from fgrad.curvature.outputs.search import find_outputs
-from fgrad.curvature.outputs.validation import Outputs, not_smooth
+from fgrad.curvature.outputs.validation import Outputs, not_smooth, widest
 from fgrad.curvature.penalty import Penalty
 from fgrad.curvature.products import first_that_works, hessian_of, jacobian_of
 from fgrad.curvature.solvers import Multiply
@@ -55,8 +56,12 @@ class GaussNewton(SumOfSquares):
     def _splitter(self) -> Splitter:
         return self._outputs.splitter
 
-    @property
+    @functools.cached_property
     def width(self) -> int:
+        return widest(self.training, self._splitter) if self._outputs.is_partial else self.least_width
+
+    @property
+    def least_width(self) -> int:
         if not self._outputs.width:
             raise CurvatureError(
                 "The loss has no curvature in the model's output, as with an L1 or hinge loss, so its "
@@ -93,6 +98,8 @@ class GaussNewton(SumOfSquares):
     @functools.cached_property
     def penalty(self) -> Penalty:
         self.check_loss()
+        if not self._outputs.has_penalty:
+            return Penalty(self.space, None)
         remainder = self._splitter.on(lambda head: head.remainder)
         try:
             return Penalty(self.space, hessian_of(remainder, self.training, self.training.first()))
@@ -100,7 +107,7 @@ class GaussNewton(SumOfSquares):
             raise not_smooth(self.training) from None
 
     def check_loss(self) -> None:
-        _ = self.width
+        _ = self.least_width
 
     def of_batch(self, batch: Batch) -> Multiply:
         self.check_loss()
@@ -150,12 +157,12 @@ class GaussNewton(SumOfSquares):
     def columns_of(
         self, batch: Batch, columns: Columns, seed: int = 0, keeps_factors: bool = False
     ) -> Iterator[Gradients]:
-        width = self.width
-        if columns is None or (width <= columns if isinstance(columns, int) else width == 1):
+        most = math.inf if columns is None else columns if isinstance(columns, int) else 1
+        if self.least_width <= most and self.width <= most:
             if not keeps_factors and (found := self._columns_at_once(batch)):
                 yield from found
                 return
-            surrogates = [self._surrogate(_column, number) for number in range(width)]
+            surrogates = [self._surrogate(_column, number) for number in range(self.width)]
         elif isinstance(columns, int):
             keys = _keys(seed, columns, self.space.device)
             surrogates = [self._surrogate(_sample, key, columns**-0.5) for key in keys]

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import math
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -12,14 +13,20 @@ from torch import Tensor
 from fgrad import random
 from fgrad._dataset.gradients import Gradients
 from fgrad._dataset.group import Group
+from fgrad._dataset.space import Space
 from fgrad._factors.convolution import Convolution
 from fgrad._factors.leaf import LeafGrads, TensorSpec, add_up
 from fgrad._factors.memory import piecewise
 from fgrad._factors.terms import Dense, LowRank, Outer, Rows, Term
 from fgrad._torch import devices
+from fgrad.curvature.reflections import Reflections, of_sketch, probes
 
 # A longer side of a matrix, such as a vocabulary, is not rotated.
 MAX_SIDE = 4096
+# If all bases together have more entries, each side keeps so many directions for each one of the other side,
+_MAX_ENTRIES, _DIRECTIONS_EACH = 2**22, 16
+# and unless that is all of them, at most so many, of a side up to this length.
+_MAX_RANK, _MAX_SKETCHED = 256, 16384
 # Matrices with fewer columns, such as LoRA's, are turned in one product, which reads the basis once for all.
 _NARROW = 32
 # Up to this side, a factor whose features differ widely in scale is decomposed in float64.
@@ -27,10 +34,33 @@ _MAX_UNEVEN = 512
 # A matrix with a shorter side is too thin for a CPU's kernels to run at full speed.
 _BAND = 128
 
+# For each side of a leaf, how many eigenvectors its basis has.
+Ranks = tuple[int, ...]
+Side = Tensor | Reflections | None
+
 
 def _sides(spec: TensorSpec) -> tuple[int, int]:
     rows = spec.shape[0] if spec.shape else 1
     return rows, spec.count // max(rows, 1)
+
+
+def full_ranks(specs: Sequence[TensorSpec]) -> list[Ranks]:
+    return [tuple(n if 1 < n <= MAX_SIDE else 0 for n in _sides(spec)) for spec in specs]
+
+
+def lean_ranks(specs: Sequence[TensorSpec]) -> list[Ranks]:
+    """For bases that are not far larger than the parameters, as LoRA's full ones would be."""
+    full = full_ranks(specs)
+    if sum(n * n for ranks in full for n in ranks) <= _MAX_ENTRIES:
+        return full
+
+    def rank(side: int, other: int) -> int:
+        wanted = _DIRECTIONS_EACH * other
+        if side <= min(wanted, MAX_SIDE):
+            return side * (side > 1)
+        return min(wanted, _MAX_RANK) * (side <= _MAX_SKETCHED)
+
+    return [(rank(rows, columns), rank(columns, rows)) for rows, columns in map(_sides, specs)]
 
 
 @dataclass
@@ -38,15 +68,40 @@ class Basis:
     """Of a leaf seen as an O by I matrix. The columns of each side are orthonormal; None is the identity."""
 
     spec: TensorSpec
-    left: Tensor | None = None
-    right: Tensor | None = None
+    left: Side = None
+    right: Side = None
     # How many of each side's first columns span its factor's null space, where rounding picks them.
     arbitrary: tuple[int, int] = (0, 0)
 
+    def stored(self) -> list[Tensor | None]:
+        return [side.vectors if isinstance(side, Reflections) else side for side in (self.left, self.right)]
+
+    @classmethod
+    def of_stored(cls, spec: TensorSpec, sides: Iterable[Tensor | None]) -> Basis:
+        left, right = (s if s is None or len(s) == s.shape[1] else Reflections(s) for s in sides)
+        return cls(spec, left, right)
+
+    @property
+    def cost(self) -> int:
+        """The multiplications that turn the two factors of one position."""
+        return sum(_cost(side) for side in (self.left, self.right))
+
+    @property
+    def dense_cost(self) -> int:
+        rows, columns = _sides(self.spec)
+        return _cost(self.left) * columns + _cost(self.right) * rows
+
     def shared(self, group: Group) -> Basis:
         """Rank 0's, since rounding on another processor could pick other eigenvectors."""
-        left, right = (side if side is None else group.first(side) for side in (self.left, self.right))
-        return Basis(self.spec, left, right, group.gather(self.arbitrary)[0])
+        if group.size == 1:
+            return self
+        own = self.stored()
+        shapes, arbitrary = group.gather(([s if s is None else s.shape for s in own], self.arbitrary))[0]
+        sides = (
+            shape and group.first(self.spec.zeros(*shape) if group.rank or side is None else side)
+            for shape, side in zip(shapes, own, strict=True)
+        )
+        return replace(Basis.of_stored(self.spec, sides), arbitrary=arbitrary)
 
     def level_(self, values: Tensor) -> None:
         """Average a diagonal over the arbitrary directions, so that their choice does not matter."""
@@ -61,10 +116,10 @@ class Basis:
     def leave(self, stack: Tensor) -> Tensor:
         return self._turn(stack, *(side if side is None else side.T for side in (self.left, self.right)))
 
-    def _turn(self, stack: Tensor, left: Tensor | None, right: Tensor | None) -> Tensor:
+    def _turn(self, stack: Tensor, left: Side, right: Side) -> Tensor:
         matrices = stack.reshape(len(stack), *_sides(self.spec))
         matrices = matrices if right is None else matrices @ right
-        if left is not None and matrices.shape[2] < _NARROW:
+        if isinstance(left, Reflections) or (left is not None and matrices.shape[2] < _NARROW):
             matrices = (matrices.mT.contiguous() @ left).mT.contiguous()
         elif left is not None:
             matrices = left.T @ matrices
@@ -90,18 +145,32 @@ class Basis:
         rows, columns = _sides(self.spec)
         if self.left is None and self.right is None:
             return "diagonal"
-        if min(rows, columns) == 1 and (self.left if rows > 1 else self.right) is not None:
-            return "full"
-        pairs = ((rows, self.left), (columns, self.right))
-        return "Kronecker, " + " x ".join(f"{n}{' diagonal' if side is None else ''}" for n, side in pairs)
+        if min(rows, columns) == 1:
+            side = self.left if rows > 1 else self.right
+            return _described(max(rows, columns), side) if isinstance(side, Reflections) else "full"
+        return f"Kronecker, {_described(rows, self.left)} x {_described(columns, self.right)}"
+
+
+def _described(size: int, side: Side) -> str:
+    if isinstance(side, Reflections):
+        return f"{side.vectors.shape[1]} of {size}"
+    return f"{size}{' diagonal' if side is None else ''}"
+
+
+def _cost(side: Side) -> int:
+    return 0 if side is None else 2 * side.vectors.numel() if isinstance(side, Reflections) else side.numel()
 
 
 class Factors:
-    """The second moments of one leaf's two sides, for each kind of term. A long side keeps its diagonal."""
+    """The second moments of one leaf's two sides, for each kind of term.
 
-    def __init__(self, spec: TensorSpec) -> None:
-        self._spec = spec
-        self._is_full = [1 < size <= MAX_SIDE for size in _sides(spec)]
+    A side of rank 0 keeps its diagonal. One of less than full rank keeps that, and beside it a sketch.
+    """
+
+    def __init__(self, spec: TensorSpec, ranks: Ranks) -> None:
+        self._spec, self._ranks = spec, ranks
+        self._is_sketched = [0 < rank < size for rank, size in zip(ranks, _sides(spec), strict=True)]
+        self._observed = spec.zeros()  # outer products
         # To `[left, right, count]`. The kind's block is `left ⊗ right / count`.
         self.sums: dict[str, list[Tensor]] = {}
 
@@ -110,6 +179,11 @@ class Factors:
             for kind, moments in self._moments(term):
                 known = self.sums.get(kind)
                 self.sums[kind] = moments if known is None else list(map(Tensor.add_, known, moments))
+
+    def coverage(self, group: Group) -> float:
+        """How many outer products the ranks have seen for each eigenvector that is wanted."""
+        seen = float(group.sum(self._observed.clone()))
+        return seen / max(self._ranks) if seen and max(self._ranks) else math.inf
 
     def pool(self, group: Group) -> None:
         """Add the other ranks' sums. They may have met other kinds of terms, or none."""
@@ -122,6 +196,9 @@ class Factors:
         if isinstance(term, Convolution) and term.geometry.groups == 1:
             order = term.patch_order()
             for outer in term.as_outer_products():
+                if self._is_sketched[1]:
+                    yield from self._moments(Outer(outer.shape, outer.left, outer.right[:, :, order]))
+                    continue
                 for kind, (left, right, count) in self._moments(outer):
                     yield (
                         kind,
@@ -133,37 +210,50 @@ class Factors:
             is_used = _is_nonzero(left) & _is_nonzero(right)
             if left.device.type != "cpu" or not is_used.all():  # on a GPU, asking costs more than masking
                 left, right = left * is_used[:, None], right * is_used[:, None]
+            self._observed += is_used.sum()
             yield "outer", [self._second(left, 0), self._second(right, 1), is_used.sum().to(left.dtype)]
         elif isinstance(term, Rows):
             right = term.right.flatten(0, 1)
             is_used = _is_nonzero(right).to(right.dtype)
             counts = right.new_zeros(term.shape[0]).index_add_(0, term.left.flatten(), is_used)
+            self._observed += is_used.sum()
             yield "rows", [counts, self._second(right, 1), is_used.sum()]
         elif not isinstance(term, LowRank):
             for examples in term.pieces(term.count):
                 matrices = term[examples].dense().reshape(-1, *_sides(self._spec))
                 left, right = matrices.mT.flatten(0, 1), matrices.flatten(0, 1)
+                self._observed += _is_nonzero(matrices.flatten(1)).sum() * min(_sides(self._spec))
                 yield "dense", [self._second(left, 0), self._second(right, 1), matrices.square().sum()]
 
     def _second(self, rows: Tensor, side: int) -> Tensor:
-        return _gram(rows) if self._is_full[side] else rows.square().sum(0)
+        if self._is_sketched[side]:
+            sketch = rows.T @ (rows @ probes(rows.shape[1], self._ranks[side], rows.dtype, rows.device))
+            return torch.cat([rows.square().sum(0)[:, None], sketch], 1)
+        return _gram(rows) if self._ranks[side] else rows.square().sum(0)
+
+    def _trace(self, moment: Tensor, side: int) -> Tensor:
+        return (moment[:, 0] if self._is_sketched[side] and moment.ndim > 1 else _diagonal(moment, None)).sum()
 
     def _blocks(self) -> list[list[Tensor]]:
         return [sums for _, sums in sorted(self.sums.items()) if sums[2] > 0]
 
     def basis(self) -> Basis:
         """A table's rows stay as they are, which keeps its gradients sparse."""
-        sides: list[Tensor | None] = [None, None]
+        sides: list[Side] = [None, None]
         arbitrary = [0, 0]
         for side in (0, 1):
-            if self._is_full[side] and self._blocks() and not (side == 0 and "rows" in self.sums):
-                total = add_up(b[side] * (_trace(b[1 - side]) / b[2]) for b in self._blocks())
+            if not (self._ranks[side] and self._blocks()) or (side == 0 and "rows" in self.sums):
+                continue
+            total = add_up(b[side] * (self._trace(b[1 - side], 1 - side) / b[2]) for b in self._blocks())
+            if self._is_sketched[side]:
+                sides[side] = of_sketch(total[:, 1:])
+            else:
                 rank = len(total) if "dense" in self.sums else int(add_up(b[2] for b in self._blocks()))
                 sides[side], arbitrary[side] = _directions(total, rank)
         return Basis(self._spec, sides[0], sides[1], (arbitrary[0], arbitrary[1]))
 
     def values(self, basis: Basis) -> Tensor:
-        """K-FAC's diagonal in the basis, summed over the examples."""
+        """K-FAC's diagonal in the basis, summed over the examples. No side may be sketched."""
         total = self._spec.zeros(*_sides(self._spec))
         for left, right, count in self._blocks():
             total += torch.outer(_diagonal(left, basis.left) / count, _diagonal(right, basis.right))
@@ -224,25 +314,26 @@ def _gram(rows: Tensor) -> Tensor:
     return gram
 
 
-def _trace(moment: Tensor) -> Tensor:
-    return _diagonal(moment, None).sum()
-
-
-def _diagonal(moment: Tensor, side: Tensor | None) -> Tensor:
+def _diagonal(moment: Tensor, side: Side) -> Tensor:
     if moment.ndim == 1:
         return moment
-    return moment.diagonal() if side is None else (moment @ side * side).sum(0)
+    return moment.diagonal() if side is None else (moment @ side * side).sum(0)  # type: ignore[operator]
 
 
-def needed_bytes(specs: Iterable[TensorSpec]) -> int:
-    """For the factors, the bases and a few copies of the diagonal."""
-    return sum(
-        (4 * o.count + sum(3 * n * n for n in _sides(o) if n <= MAX_SIDE)) * o.wide_dtype.itemsize
-        for o in specs
-    )
+def needed_bytes(specs: Sequence[TensorSpec], ranks: Sequence[Ranks] | None = None) -> int:
+    """For the factors, which the bases then replace one by one, the diagonal and its inverse."""
+    sides = [
+        (n * min(n, 3 * rank) * spec.wide_dtype.itemsize)
+        for spec, own in zip(specs, ranks or lean_ranks(specs), strict=True)
+        for n, rank in zip(_sides(spec), own, strict=True)
+    ]
+    return sum(3 * spec.count * spec.wide_dtype.itemsize for spec in specs) + sum(sides) + 6 * max(sides)
 
 
-def second_moments(bases: Sequence[Basis], gradients: Gradients) -> Tensor:
+def second_moments(bases: Sequence[Basis], columns: Iterable[Gradients], space: Space) -> Tensor:
     """(P,): the exact diagonal of `Σ u uᵀ` in the bases. One leaf at a time is rotated."""
-    rotated = map(Basis.rotated, bases, gradients.leaves)
-    return gradients.space.join([leaf.sum_of_squares()[None] for leaf in rotated])[0]
+    total = torch.zeros(space.size, dtype=space.dtype, device=space.device)
+    for gradients in columns:
+        for part, basis, leaf in zip(total.split(space.counts), bases, gradients.leaves, strict=True):
+            part += basis.rotated(leaf).sum_of_squares().flatten().to(part)
+    return total

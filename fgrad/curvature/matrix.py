@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import math
 import numbers
@@ -14,6 +15,7 @@ from torch import Tensor
 from fgrad._core.arguments import require_counts
 from fgrad._core.results import split_loss
 from fgrad._dataset.passes import Batch
+from fgrad._dataset.subset import sampled
 from fgrad._dataset.training import Training
 from fgrad.curvature import solvers
 from fgrad.curvature.eigen import top_eigenpairs
@@ -62,7 +64,15 @@ class Matrix:
 
     @property
     def is_by_batch(self) -> bool:
-        return self.size < self.training.origin.size
+        origin = self.training.origin
+        return origin.objective.depends_on_batches and self.size < origin.size
+
+    def of_sample(self, draws: range) -> Self:
+        """The mean over those of a random order of the examples."""
+        self.check_loss()
+        other = copy.copy(self)
+        other.training = sampled(self.training, draws)
+        return other
 
     def title(self) -> str:
         return f'"{self.NAME}"'

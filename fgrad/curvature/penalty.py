@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
@@ -21,10 +24,22 @@ class Penalty:
         self._space, self._multiply = space, multiply
         self.multiples: list[float] | None = [0.0] * len(space.counts)
         if multiply is not None:
-            probe = space.noise(3)  # with one, any leaf of a single entry would pass
-            pairs = zip(space.split(probe), space.split(multiply(probe)), space.specs, strict=True)
-            found = [_multiple(v, moved, torch.finfo(o.dtype).eps) for v, moved, o in pairs]
-            self.multiples = None if None in found else [float(number or 0) for number in found]
+            probe = space.noise(1)
+            self.multiples = self._multiples(probe, [None] * len(space.counts))
+            # With one vector, any leaf of a single entry would pass.
+            self.multiples = self.multiples and self._multiples(probe.roll(1, 1), self.multiples)
+
+    def _multiples(self, probe: Tensor, known: Sequence[float | None]) -> list[float] | None:
+        assert self._multiply is not None
+        space, found = self._space, []
+        parts = zip(space.split(probe), space.split(self._multiply(probe)), space.specs, known, strict=True)
+        for v, moved, spec, multiple in parts:
+            if multiple is None:
+                multiple = float((v * moved).sum() / v.square().sum()) if v.numel() else 0.0
+            if not (moved - multiple * v).norm() <= 16 * torch.finfo(spec.dtype).eps * moved.norm():
+                return None
+            found.append(multiple)
+        return found
 
     def multiply(self, vectors: Tensor) -> Tensor:
         if self.multiples is not None:
@@ -39,16 +54,14 @@ class Penalty:
         for rows, units in unit_vectors(self._space):
             matrix[rows] += self.multiply(units)
 
-    def diagonal(self, enter: Multiply, leave: Multiply) -> Tensor:
-        """(P,), in an orthogonal basis within each leaf. `enter` and `leave` rotate vectors."""
+    def add_to_diagonal(
+        self, diagonal: Tensor, enter: Multiply, leave: Multiply, least: float = -math.inf
+    ) -> Tensor:
+        """In place, to `(P,)` in an orthogonal basis within each leaf. `enter` and `leave` rotate vectors."""
         if self.multiples is not None:
-            return self._space.spread(self.multiples)
+            for part, multiple in zip(diagonal.split(self._space.counts), self.multiples, strict=True):
+                part += max(multiple, least)
+            return diagonal
         samples = None if self._space.size <= _EXACT_SIZE else _PROBES
-        return probed_diagonal(lambda v: enter(self.multiply(leave(v))), self._space, samples)
-
-
-def _multiple(v: Tensor, moved: Tensor, eps: float) -> float | None:
-    if not v.numel():
-        return 0.0
-    multiple = (v * moved).sum() / v.square().sum()
-    return float(multiple) if (moved - multiple * v).norm() <= 16 * eps * moved.norm() else None
+        own = probed_diagonal(lambda v: enter(self.multiply(leave(v))), self._space, samples)
+        return diagonal.add_(own.clamp(min=least))

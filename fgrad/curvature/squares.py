@@ -30,6 +30,11 @@ class SumOfSquares(Matrix):
         """The most columns that an example has."""
         return 1
 
+    @property
+    def least_width(self) -> int:
+        """A bound that takes no further pass."""
+        return self.width
+
     @functools.cached_property
     def penalty(self) -> Penalty:
         return Penalty(self.space, None)
@@ -75,8 +80,8 @@ class SumOfSquares(Matrix):
 
     def diagonal(self, samples: int | None) -> Tensor:
         plain = list(map(Basis, self.space.specs))
-        sums = self.training.total((second_moments(plain, u) for u in self.columns(samples)), self.space.size)
-        return sums / self.size + self.penalty.diagonal(lambda v: v, lambda v: v)
+        sums = self.training.group.sum(second_moments(plain, self.columns(samples), self.space))
+        return self.penalty.add_to_diagonal(sums.div_(self.size), lambda v: v, lambda v: v)
 
 
 class EmpiricalFisher(SumOfSquares):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Callable
 from typing import NamedTuple
@@ -127,5 +126,5 @@ def _spectrum(method: Inverse) -> _Spectrum | None:
         return None
     blocks = method.blocks if squares is matrix else fit_blocks(squares)
     return _Spectrum(
-        blocks.values, lambda v: blocks.enter(v)[0], functools.partial(second_moments, blocks.bases)
+        blocks.values, lambda v: blocks.enter(v)[0], lambda g: second_moments(blocks.bases, [g], space)
     )

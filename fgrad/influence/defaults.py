@@ -6,6 +6,7 @@ from fgrad._dataset.training import Training
 from fgrad.curvature.errors import CurvatureError, NoOutputError
 from fgrad.curvature.gauss_newton import GaussNewton
 from fgrad.curvature.matrix import Hessian, Matrix
+from fgrad.curvature.outputs.search import NARROW
 from fgrad.curvature.squares import SumOfSquares
 from fgrad.influence.methods import Inverse
 from fgrad.influence.methods.blockwise import Ekfac
@@ -42,6 +43,9 @@ def choose_method(training: Training, matrix: Matrix, damping: float) -> type[In
     if not isinstance(matrix, SumOfSquares):
         return Exact if exact.side <= _MAX_SIDE // 2 else ConjugateGradients
 
+    if matrix.least_width > NARROW and min(matrix.size * matrix.least_width, matrix.space.size) > _MAX_SIDE:
+        return Ekfac
+
     def is_quick(method: Exact | Trak) -> bool:
         pairs = max(method.kernel_size, training.size) * exact.example.pair_cost()
         cost = method.kernel_size * (pairs if method.uses_kernel else method.side**2)
@@ -51,7 +55,7 @@ def choose_method(training: Training, matrix: Matrix, damping: float) -> type[In
         return Exact
     multiples = matrix.penalty.multiples
     # One direction cannot stand for the many predictions of a sequence or an image.
-    if not Trak.takes(matrix) or multiples is None or min(multiples) + damping <= 0 or matrix.width > 100:
+    if not Trak.takes(matrix) or multiples is None or min(multiples) + damping <= 0 or matrix.width > NARROW:
         return Ekfac
     trak = Trak(training, matrix, {})
     return Trak if trak.uses_kernel and is_quick(trak) else Ekfac

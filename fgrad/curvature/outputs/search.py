@@ -11,14 +11,19 @@ from fgrad._dataset.training import Training
 from fgrad.curvature.errors import CurvatureError, NoOutputError
 from fgrad.curvature.outputs.detaching import Location, Site
 from fgrad.curvature.outputs.head import Head, Splitter
-from fgrad.curvature.outputs.validation import FAILURES, Outputs, map_heads, validate
+from fgrad.curvature.outputs.validation import FAILURES, SAMPLED, Outputs, map_heads, validate
 from fgrad.errors import is_out_of_memory, summary
 
-_COMPARED = 8  # examples, to tell a penalty
+# Up to this width, methods use every column, and so need to know the widest example.
+NARROW = 100
 
 
 def find_outputs(training: Training) -> Outputs:
     """The same loss and data always give the same outputs. If the loss is flat in them, the width is 0."""
+    if training.origin.objective.is_one_call:  # then no example can have anything else
+        with contextlib.suppress(CurvatureError, FloatingPointError):
+            if (found := validate(training, Splitter(training, Location.LOSSES), True)).width > NARROW:
+                return found
     first: Exception | None = None
     for location in (Location.LOSSES, Location.CONVEX, Location.LOGITS, Location.MODEL, Location.LAYERS):
         splitter = Splitter(training, location)
@@ -69,6 +74,6 @@ def _constant_calls(training: Training, splitter: Splitter) -> list[Site]:
 
     map_heads(training, splitter, training.first(), compare)
     if constant:
-        for batch in training.samples(_COMPARED):
+        for batch in training.samples(SAMPLED):
             map_heads(training, splitter, batch, compare)
     return list(constant) if constant and sites - constant.keys() else []

@@ -26,6 +26,7 @@ from fgrad.tree.display import quoted
 
 # Outputs this close count as alike. Erring towards it costs one run of one example.
 _ALIKE = 0.02
+SAMPLED = 8  # examples, where a few will do
 
 
 # How a location can fail. What is left in the graph may lack second derivatives, or finite ones.
@@ -36,13 +37,16 @@ class Outputs(NamedTuple):
     splitter: Splitter
     width: int  # the most columns that an example has
     is_indefinite: bool  # whether negative curvature in the outputs is left out
+    has_penalty: bool  # with second derivatives
+    is_partial: bool  # whether the width is only that of a sample
 
 
-def validate(training: Training, splitter: Splitter) -> Outputs:
+def validate(training: Training, splitter: Splitter, is_partial: bool = False) -> Outputs:
     """Raises unless the remainder is nothing but a penalty.
 
     With the outputs held constant, all examples must have the same derivatives along a random direction.
     That shows nothing if their outputs are all alike, as with a single example, so then the data is traced.
+    With `is_partial`, it takes only a few examples.
     """
     direction = [stack[0] for stack in training.space.embed(training.space.noise(1))]
     measure = functools.partial(_measure, training, splitter, direction)
@@ -55,7 +59,7 @@ def validate(training: Training, splitter: Splitter) -> Outputs:
     # If an example changes these, the earlier ones were split in another way, and the pass starts again.
     known = splitter.location, set(splitter.roles)
     width, outlier, are_alike, is_indefinite, failure = -1, None, True, False, None
-    for batch in training.batches("checking the loss"):
+    for batch in training.samples(SAMPLED) if is_partial else training.batches("checking the loss"):
         try:
             found, _, widths, totals, are_indefinite, divisors = measure(batch)
             if (splitter.location, splitter.roles) != known:
@@ -70,7 +74,7 @@ def validate(training: Training, splitter: Splitter) -> Outputs:
             break
         are_alike = are_alike and torch.allclose(totals, first_total, rtol=_ALIKE, atol=0)
         width, is_indefinite = max(width, int(widths.max())), is_indefinite or bool(are_indefinite.any())
-        if (tally := training.origin.objective.tally) is not None:
+        if (tally := training.origin.objective.tally) is not None and not is_partial:
             tally[batch.start] = batch.weighed(divisors).sum(0)
         if outlier is not None:
             break
@@ -91,7 +95,7 @@ def validate(training: Training, splitter: Splitter) -> Outputs:
     if any(failures):
         raise failure or CurvatureError(next(filter(None, failures)))
     if (splitter.location, splitter.roles) != known:
-        return validate(training, splitter)
+        return validate(training, splitter, is_partial)
     are_marked = splitter.location is Location.MARKS
     if (width := max(all_widths)) < 0:
         raise _refusal(
@@ -109,7 +113,17 @@ def validate(training: Training, splitter: Splitter) -> Outputs:
             f"{'the marked outputs' if are_marked else 'a standard loss'}"
             + ("" if outlier is None else f" (it differs between examples {first} and {other})"),
         )
-    return Outputs(splitter, width, any(indefinite))
+    return Outputs(splitter, width, any(indefinite), bool(expected[1].any()), is_partial)
+
+
+def widest(training: Training, splitter: Splitter) -> int:
+    """The most columns that an example has. Each rank reads all of them, so no other need be here."""
+
+    def columns(head: Head) -> Tensor:
+        return add_up([torch.zeros((), dtype=torch.int64, device=training.space.device), *(root.columns for root in head.roots())])
+
+    batches = training.batches("counting the outputs", training.data)
+    return max(int(map_heads(training, splitter, batch, columns)[1].max()) for batch in batches)
 
 
 def _refusal(splitter: Splitter, reason: str) -> CurvatureError:

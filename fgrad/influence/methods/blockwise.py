@@ -81,9 +81,7 @@ class Ekfac(Inverse):
 
     def _is_cheaper_rotated(self, leaf: LeafGrads, basis: Basis) -> bool:
         """Whether to turn the factors of all training examples, rather than the queries back."""
-        sides = [len(side) for side in (basis.left, basis.right) if side is not None]
-        turning = self.training.size * _positions(leaf) * sum(n * n for n in sides)
-        return 0 < turning < leaf.size * leaf.spec.count * sum(sides)
+        return 0 < self.training.size * _positions(leaf) * basis.cost < leaf.size * basis.dense_cost
 
     def self_products(self, batch: Gradients) -> Tensor:
         parts = zip(batch.leaves, self.blocks.bases, self.inverses, strict=True)
