@@ -202,6 +202,7 @@ class Objective(Sealed):
     kind = "plain"  # as stored
     depends_on_batches = False
     is_constant = False  # whether the loss of one example alone says nothing of it
+    is_one_call = False  # whether on every batch, the loss is the very result of one cross-entropy
     tally: dict[int, Tensor] | None = None  # inside `estimated`, what each batch adds to the missing factor
 
     def describe(self) -> list[str]:

@@ -7,16 +7,17 @@ from __future__ import annotations
 
 import collections
 from collections.abc import Hashable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from fgrad import _torch, tree
 from fgrad._core.interceptor import Interceptor
 from fgrad._core.trees import map_tensor_leaves, tensor_leaves
 from fgrad._core.watcher import ModelCall
-from fgrad._dataset.objective.reductions import REDUCTIONS, Reduction
+from fgrad._dataset.objective.reductions import LOSSES, REDUCTIONS, Reduction
 from fgrad._torch import dispatch
 from fgrad._torch.calls import METADATA, Args, Func, Kwargs, operands
 from fgrad.errors import relays, users_place
@@ -24,6 +25,14 @@ from fgrad.tree.core import Tree
 
 # The calls, each with what was blank among its operands.
 Coverage = set[Hashable]
+
+
+class OneCall(NamedTuple):
+    """A loss that is the very result of one mean cross-entropy, as Hugging Face's models return it."""
+
+    divisor: Tensor
+    is_in_model: bool  # which took the batch's own tensors
+    is_by_example: bool  # whether it has one label for each
 
 
 class Covering(Interceptor):
@@ -39,6 +48,17 @@ class Covering(Interceptor):
         self.outputs: list[Tree] | None = []
         self._visits: collections.Counter[Hashable] = collections.Counter()
         self._given, self._size, self._is_in_model = set(map(id, tensor_leaves(batch))), size, False
+        self._losses: list[tuple[Tensor, int, OneCall | None]] = []  # with the result's version
+        self._models_take_batch = True
+        self.one_call: OneCall | None = None
+
+    def finish(self, value: Tensor) -> Tensor:
+        if len(self._losses) == 1:
+            result, version, call = self._losses[0]
+            if call and result is value and _torch.version(value) == version:
+                self.one_call = call._replace(is_in_model=call.is_in_model and self._models_take_batch)
+        self._losses.clear()
+        return value
 
     def call_model(self, call: ModelCall) -> Any:
         """The way through a model counts only if it returns a loss."""
@@ -50,6 +70,7 @@ class Covering(Interceptor):
         finally:
             self.coverage, self._is_in_model = outer
         takes_batch = self._given.issuperset(map(id, tensor_leaves((call.args, call.kwargs))))
+        self._models_take_batch &= takes_batch
         if any(isinstance(x, (int, float)) or getattr(x, "ndim", None) == 0 for x in tree.leaves(output)):
             self.coverage |= inner
             self.outputs = None
@@ -69,7 +90,19 @@ class Covering(Interceptor):
             self.coverage.add(
                 (place, self._visits[place], blanks, Reduction(func, args, kwargs).ignores_some)
             )
-        return func(*args, **kwargs)
+        result = func(*args, **kwargs)
+        if func in LOSSES:
+            self._losses.append((result, _torch.version(result), self._as_one(Reduction(func, args, kwargs))))
+        return result
+
+    def _as_one(self, call: Reduction) -> OneCall | None:
+        is_old_style = call.kwargs.get("size_average") is not None or call.kwargs.get("reduce") is not None
+        if call.func is not F.cross_entropy or call.labels is None or not call.is_mean or is_old_style:
+            return None
+        if call.is_weighted:  # the weights might be negative, or learnt
+            return None
+        is_by_example = call.labels.numel() == self._size and not call.ignores_some
+        return OneCall(call.counted_labels(), self._is_in_model, is_by_example)
 
 
 def _blank(tensor: Tensor) -> bool | None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import math
 import sys
 from typing import Any
 
@@ -57,8 +58,21 @@ def find_objective(training: Training) -> None:
         assert training.sizing is not None
         training.sizing.require_whole(few, min(training.data.batch_size, data.size or sys.maxsize))
         training.objective = CoupledObjective(training, structure)
+    _note_one_call(training, search)
     if training.group.size > 1:
         identity.check_ranks_have_one_loss(training)
+
+
+def _note_one_call(training: Training, search: Search) -> None:
+    """Each rank has seen either its share of the batches, or all."""
+    objective, structure = training.objective, search.structure
+    sizes, divisors = zip(*training.group.gather(search.seen), strict=True)
+    if isinstance(structure, Coupled) or not sum(sizes) or not math.isfinite(sum(divisors)):
+        return
+    objective.is_one_call = True
+    if isinstance(structure, Weighted) and structure.is_one_mean and not training.data.is_weighted:
+        assert isinstance(objective, WeightedObjective)
+        objective.know_divisor(sum(divisors) / sum(sizes))
 
 
 def _settle_batches(training: Training, structure: Coupled) -> None:

@@ -102,16 +102,20 @@ class Reduction(NamedTuple):
             args, kwargs = map_tensors(lambda tensor: ~tensor.isnan(), (self.args, self.kwargs))
             return torch.nansum(*self.args, **self.kwargs), torch.sum(*args, **kwargs)
         losses = self.func(*self.args, **self.kwargs | {"reduction": "none"})
-        weight = self.kwargs.get("weight")
         total = losses.sum(dtype=torch.promote_types(losses.dtype, torch.float32))
-        if (labels := self.labels) is not None:
-            is_counted = labels != self.ignored_label
-            return total, (
-                is_counted if weight is None else weight[(labels * is_counted).long()] * is_counted
-            ).sum()
+        if self.labels is not None:
+            return total, self.counted_labels()
         if self.is_weighted:
-            return total, weight.sum()  # type: ignore[union-attr]
+            return total, self.kwargs["weight"].sum()
         return total, len(self.input) if self.kwargs["reduction"] == "batchmean" else losses.numel()
+
+    def counted_labels(self) -> Tensor:
+        """The sum of their weights."""
+        labels, weight = self.labels, self.kwargs.get("weight")
+        assert labels is not None
+        is_counted = labels != self.ignored_label
+        found: Tensor = is_counted if weight is None else weight[(labels * is_counted).long()] * is_counted
+        return found.sum()
 
 
 class Reductions(Interceptor):

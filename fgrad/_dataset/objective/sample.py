@@ -57,6 +57,7 @@ class Sample:
         self.examples, self.rows = examples, _rows(examples)
         self.whole, run = covered(loss, params, examples)
         self.coverage, self.is_finite = run.coverage, bool(self.whole.isfinite())
+        self.one_call, self._runs_models_once = run.one_call, runs_models_once
         if runs_models_once and run.outputs:
             self._loss = functools.partial(_with_outputs, loss, run.outputs)
             self.examples = examples.led_by(torch.arange(examples.size, device=params.marked[0].device))
@@ -79,6 +80,12 @@ class Sample:
     def follows(self, structure: Structure) -> bool:
         if isinstance(structure, Coupled):
             return True
+        if self._runs_models_once and (call := self.one_call) and call.is_in_model:
+            # Only the model is left that could mix the examples.
+            if isinstance(structure, Weighted) and structure.is_one_mean:
+                return True
+            if isinstance(structure, Mean) and call.is_by_example:
+                return True
         return self.rests(structure.terms if isinstance(structure, Weighted) else structure) is not None
 
     def _is_plain(self, kind: Mean | Sum) -> bool:
@@ -201,7 +208,7 @@ def covered(
 
     def run(*args: Any) -> Tensor:
         runs.append(Covering(args[1:], len(rows)))
-        return runs[-1].around(lambda: split_loss(loss(*args), False)[0])
+        return runs[-1].finish(runs[-1].around(lambda: split_loss(loss(*args), False)[0]))
 
     with torch.enable_grad():  # the loss may differentiate by itself
         value = batch_value(run, params, params.marked, examples, rows)

@@ -6,6 +6,7 @@ It is then checked on all batches. One that disagrees, or takes another way thro
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Iterable, Iterator
 
 import torch
@@ -71,6 +72,8 @@ class Search:
         self.structure, self._coverage = known or Mean(), Coverage()
         self._samples: list[Sample] = []
         self._terms = Terms()  # that the samples have shown
+        # Of the batches that `news` has seen: the examples, and the divisors, or NaN unless all are `OneCall`.
+        self.seen = 0, 0.0
         self._runs_models_once = True  # until that raises a false alarm
         for examples in itertools.islice(batches, _MOST_BATCHES):
             self._samples += filter(None, [self._sample(examples)])
@@ -84,9 +87,13 @@ class Search:
 
     def news(self, batches: Iterable[Batch]) -> Iterator[Sample]:
         """Those that the structure does not explain."""
+        self.seen = 0, 0.0
         for batch in batches if self._samples and not isinstance(self.structure, Coupled) else ():
             key = self._glance, len(self._samples), len(self._coverage), self._runs_models_once
-            if replayed(key, self._glance, batch, map_tensor_leaves, [self._loss])[0]:
+            is_explained, divisor = replayed(key, self._glance, batch, map_tensor_leaves, [self._loss])
+            size = batch.examples.size
+            self.seen = self.seen[0] + size, self.seen[1] + float(divisor) / (1 if size > 1 else 2)
+            if is_explained:
                 continue
             if (sample := self._sample(batch.examples)) and not self._explains(sample):
                 yield sample
@@ -94,9 +101,13 @@ class Search:
                 self._runs_models_once = False
 
     def _glance(self, batch: Batch) -> list[Tensor]:
-        """Whether the batch is explained. A replay ends where one of the values that decide it differs."""
+        """Whether the batch is explained, and its divisor. A replay ends where a deciding value differs."""
         sample = self._sample(batch.examples, self._runs_models_once)
-        return [torch.tensor(sample is not None and self._explains(sample), device="cpu")]
+        call = sample and sample.one_call
+        return [
+            torch.tensor(sample is not None and self._explains(sample), device="cpu"),
+            call.divisor if call else torch.tensor(math.nan, device="cpu"),
+        ]
 
     def _explains(self, sample: Sample) -> bool:
         return sample.coverage <= self._coverage and (not sample.is_finite or sample.follows(self.structure))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from fgrad._dataset.objective.terms import Terms
+from fgrad._dataset.objective.terms import Role, Terms
 
 
 @dataclass(frozen=True)
@@ -23,6 +23,10 @@ class Weighted:
 
     terms: Terms
     is_simple: bool
+
+    @property
+    def is_one_mean(self) -> bool:
+        return self.is_simple and self.terms.has(Role.MEAN) and not self.terms.grows
 
 
 @dataclass(frozen=True)

@@ -36,6 +36,10 @@ class WeightedObjective(Objective):
         self._origin, self._terms, self._is_simple = origin, structure.terms, structure.is_simple
         self._means: Tensor | None = None  # of each divisor over the examples
 
+    def know_divisor(self, mean: float) -> None:
+        """That of the only term, which saves a pass."""
+        self._means = self._ones * mean
+
     def describe(self) -> list[str]:
         return [
             "The loss weighs its examples" if self._terms.count else "The loss is a sum, plus other terms"
