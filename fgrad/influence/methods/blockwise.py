@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import bisect
 import functools
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
 
 from fgrad._dataset.gradients import Gradients
 from fgrad._dataset.space import Picks
+from fgrad._factors.bands import weighted_cross
 from fgrad._factors.leaf import LeafGrads
 from fgrad._factors.terms import Dense, LowRank, Outer, Rows, Term
 from fgrad._torch import devices
@@ -24,6 +25,8 @@ from fgrad.tree.display import Table
 # Beyond these, looking for a low rank costs more than it is likely to save.
 _MAX_COMPRESSED = 2**22
 _MAX_RANK = 64
+# With more parameters, queries stay in factors, unless they have no more than `_MAX_BUILT` entries in all.
+_LARGE, _MAX_BUILT = 2**22, 2**27
 
 
 class Ekfac(Inverse):
@@ -36,6 +39,13 @@ class Ekfac(Inverse):
 
     def needed_bytes(self) -> int:
         return needed_bytes(self.space.specs) + super().needed_bytes()
+
+    def query_bytes(self) -> int:
+        return self._factor_bytes if self.space.size > _LARGE else super().query_bytes()
+
+    @functools.cached_property
+    def _factor_bytes(self) -> int:
+        return self.example.nbytes
 
     def largest(self) -> float:
         return float(self.blocks.values.max())
@@ -66,18 +76,26 @@ class Ekfac(Inverse):
         ]
 
     def probe(self, queries: Gradients) -> Probe:
-        leaves, pending = [], []
+        is_many = self.space.size > max(_LARGE, _MAX_BUILT // queries.size)
         parts = zip(queries.leaves, self.blocks.bases, self.inverses, self.state["low_rank"], strict=True)
-        for leaf, basis, inverse, sides in parts:
-            rotated = basis.rotated(leaf)
-            if sides is not None and _positions(leaf) == 1:
-                terms, stays = [_times(term, inverse, *sides) for term in rotated.terms], True
-            else:
-                scaled, stays = rotated.copy().mul_(inverse), self._is_cheaper_rotated(leaf, basis)
-                terms = [Dense.of(scaled if stays else basis.leave(scaled))]
-            leaves.append(LeafGrads(leaf.spec, leaf.size, terms))
-            pending.append(basis if stays else Basis(leaf.spec))
-        return _Rotated(queries.with_leaves(leaves), pending)
+        return _Rotated(queries, [self._preconditioned(*part, is_many) for part in parts])
+
+    def _preconditioned(
+        self, leaf: LeafGrads, basis: Basis, inverse: Tensor, sides: list[Tensor] | None, is_many: bool
+    ) -> _Leaf:
+        rotated = basis.rotated(leaf)
+        if sides is not None and _positions(leaf) == 1:
+            terms = [_times(term, inverse, *sides) for term in rotated.terms]
+        elif len(rotated.terms) == 1 and isinstance(rows := rotated.terms[0], Rows):
+            terms = [Rows(rows.shape, rows.left, rows.right * inverse.reshape(rows.shape[0], -1)[rows.left])]
+        elif is_many and leaf.spec.shape and not any(isinstance(term, Dense) for term in rotated.terms):
+            return _Leaf(rotated, basis, inverse)
+        else:
+            scaled = rotated.copy().mul_(inverse)
+            if not self._is_cheaper_rotated(leaf, basis):
+                scaled, basis = basis.leave(scaled), Basis(leaf.spec)
+            terms = [Dense.of(scaled)]
+        return _Leaf(LeafGrads(leaf.spec, leaf.size, terms), basis, None)
 
     def _is_cheaper_rotated(self, leaf: LeafGrads, basis: Basis) -> bool:
         """Whether to turn the factors of all training examples, rather than the queries back."""
@@ -146,19 +164,34 @@ def _weighted_square_norms(leaf: LeafGrads, weights: Tensor) -> Tensor:
     return torch.cat([rows.square() @ weights.flatten() for _, rows in leaf.built()])
 
 
+class _Leaf(NamedTuple):
+    """Of the queries, in a basis. They are yet to be multiplied by `inverse`, if that is there."""
+
+    vectors: LeafGrads
+    basis: Basis
+    inverse: Tensor | None
+
+    def products(self, leaf: LeafGrads) -> Tensor:
+        rotated = self.basis.rotated(leaf)
+        if self.inverse is None:
+            return rotated.cross(self.vectors)
+        return weighted_cross(rotated, self.vectors, self.inverse)
+
+    def built(self) -> LeafGrads:
+        dense = self.vectors.dense() if self.inverse is None else self.vectors.dense() * self.inverse
+        return LeafGrads.of(self.vectors.spec, self.vectors.size, [Dense.of(self.basis.leave(dense))])
+
+
 class _Rotated(Probe):
-    def __init__(self, vectors: Gradients, bases: list[Basis]) -> None:
-        self._vectors, self._bases = vectors, bases
+    def __init__(self, queries: Gradients, leaves: list[_Leaf]) -> None:
+        self._queries, self._leaves = queries, leaves
 
     def _products(self, batch: Gradients, picks: Picks | None) -> Tensor:
-        rotated = batch.with_leaves(list(map(Basis.rotated, self._bases, batch.leaves)))
-        return rotated.cross(self._vectors, picks)
+        numbers = batch.space.everything if picks is None else picks
+        return batch.total(self._leaves[n].products(batch.leaves[n]) for n in numbers)
 
     def _build(self) -> Gradients:
-        pairs = zip(self._bases, self._vectors.leaves, strict=True)
-        return self._vectors.like(
-            self._vectors.space.join([basis.leave(leaf.dense()) for basis, leaf in pairs])
-        )
+        return self._queries.with_leaves([leaf.built() for leaf in self._leaves])
 
 
 class DataInf(Inverse):
