@@ -109,12 +109,24 @@ class Template:
             if self._is_item(source[0]):
                 keeps_form = self.collate is default_collate or self._suits_default(source, has_measure)
                 return source if keeps_form else self._loader(_Trimmed(source, self._trimmed))
+            if not has_measure and self._lacks_columns(source[0]):
+                item = self.item[0]
+                return self._loader(_Trimmed(source, lambda row: {n: row[n] for n in item if n in row}))
         if isinstance(source, list) and _look(as_arguments(source[0])) == _look(self.batch.whole()):
             raise TypeError(
                 f"{role} is a list of what look like batches. Pass DataLoader({role}, batch_size=None), or a "
                 "list of single rows."
             )
         return source
+
+    def _lacks_columns(self, row: Any) -> bool:
+        """Whether it is like an item but for columns that a collator may fill in, such as a mask."""
+        item = self.item[0] if self.item and self.collate is not default_collate else None
+        if not (isinstance(row, Mapping) and isinstance(item, Mapping)):
+            return False
+        common = [name for name in item if name in row]
+        is_collated = _look((row,)).keys() == _look(self.batch.whole()).keys()
+        return bool(common) and not is_collated and all(_rank(row[n]) == _rank(item[n]) for n in common)
 
     def _suits_default(self, source: Any, has_measure: bool) -> bool:
         """A Dataset is collated by default, if that gives what the loss takes."""

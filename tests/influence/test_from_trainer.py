@@ -128,3 +128,10 @@ def test_what_is_no_finished_run_is_refused(tmp_path):
     trainer.model.requires_grad_(False)
     with pytest.raises(ValueError, match="trainable="):
         from_trainer(trainer)
+
+
+def test_queries_may_lack_columns_that_the_collator_fills_in(tmp_path):
+    trainer = trainer_for("causal", tmp_path)
+    for row in trainer.train_dataset:
+        row["attention_mask"] = [1] * len(row["labels"])
+    assert_scores(trainer)
