@@ -1,7 +1,6 @@
 """distilgpt2, taught facts about invented towns with LoRA. The facts are generated, so their sources are known."""
 
 import functools
-import itertools
 import random
 from pathlib import Path
 
@@ -32,8 +31,9 @@ TOPICS = [
         "The most popular sport in {} is",
     ),
 ]
-STARTS = ["Zor", "Quill", "Bren", "Task", "Vel", "Ox", "Drum", "Kel", "Mar", "Fen", "Hal", "Pry"]
-ENDS = ["vale", "mar", "low", "wick", "mouth", "ford"]
+TOWNS = (
+    ["Zorvale", "Quillmar", "Brenlow", "Taskin", "Velmora", "Oxwick", "Drumley", "Kelmouth", "Fenby", "Halstow", "Pryford", "Ashgill"]
+)
 
 
 def adapted(name: str, targets: list[str]) -> tuple[nn.Module, object]:
@@ -48,7 +48,9 @@ def adapted(name: str, targets: list[str]) -> tuple[nn.Module, object]:
     return get_peft_model(model, config), tokenizer
 
 
-def epoch(model: nn.Module, optimizer: torch.optim.Optimizer, data: dict[str, Tensor], scheduler=None) -> None:
+def epoch(
+    model: nn.Module, optimizer: torch.optim.Optimizer, data: dict[str, Tensor], scheduler=None
+) -> None:
     for rows in torch.randperm(len(data["labels"])).split(BATCH_SIZE):
         optimizer.zero_grad()
         model.train()(**{name: column[rows] for name, column in data.items()}).loss.backward()
@@ -59,21 +61,26 @@ def epoch(model: nn.Module, optimizer: torch.optim.Optimizer, data: dict[str, Te
 
 
 class Facts:
-    """Each fact has three sources. Its answer is shared by other towns, and its town has other facts."""
+    """Each fact has three sources. Its answer is shared by another town, and its town has other facts.
 
-    def __init__(self, seed: int, towns: int = 12, others: int = 36) -> None:
-        self.seed, draw = seed, random.Random(seed)
+    With `masks_prompts`, training takes the loss of each text's last token alone.
+    """
+
+    def __init__(self, masks_prompts: bool, others: int = 36) -> None:
+        self.name, draw = "answers" if masks_prompts else "sentences", random.Random(0)
         self.start, self.tokenizer = adapted("distilbert/distilgpt2", ["c_attn", "c_fc"])
-        names = draw.sample(["".join(pair) for pair in itertools.product(STARTS, ENDS)], towns)
         self.texts, self.questions = [], []
         for answers, wordings, question in TOPICS:
-            for town, answer in zip(names, draw.sample(answers * towns, towns), strict=True):
+            for town, answer in zip(TOWNS, draw.sample(2 * answers, len(TOWNS)), strict=True):
                 self.texts += [f"{wording.format(town)} {answer}" for wording in wordings]
                 self.questions.append(f"{question.format(town)} {answer}")
         prose = torch.tensor(self.tokenizer(help_text(), verbose=False)["input_ids"]).unfold(0, 9, 9)
         self.texts += self.tokenizer.batch_decode(prose[draw.sample(range(len(prose)), others)])
         self.is_source = torch.arange(len(self.texts)) // 3 == torch.arange(len(self.questions))[:, None]
-        self.data, self.queries = self.encode(self.texts), self.encode(self.questions, only_last=True)
+        self.data, self.queries = (
+            self.encode(self.texts, masks_prompts),
+            self.encode(self.questions, only_last=True),
+        )
 
     def encode(self, texts: list[str], only_last: bool = False) -> dict[str, Tensor]:
         batch = dict(self.tokenizer(texts, padding=True, return_tensors="pt"))
@@ -82,7 +89,7 @@ class Facts:
 
     @functools.cached_property
     def model(self) -> nn.Module:
-        model, path = self.start, CACHE / f"facts{self.seed}.safetensors"
+        model, path = self.start, CACHE / f"{self.name}.safetensors"
         adapter = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
         if not path.exists():
             optimizer = torch.optim.AdamW(adapter.values(), 4e-3)

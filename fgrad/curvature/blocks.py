@@ -121,7 +121,9 @@ def _until_covered(matrix: SumOfSquares, factors: Sequence[Factors]) -> Iterator
         yield matrix
         return
     done, group = 0, matrix.training.group
-    while done < matrix.size and not (done and min(own.coverage(group) for own in factors) >= _POSITIONS_EACH):
+    while done < matrix.size and not (
+        done and min(own.coverage(group) for own in factors) >= _POSITIONS_EACH
+    ):
         draws = range(done, max(2 * done, _LEAST_EXAMPLES))
         yield matrix.of_sample(draws)
         done = draws.stop

@@ -21,7 +21,7 @@ from fgrad.curvature.errors import CurvatureError
 from fgrad.curvature.matrix import Hessian
 from fgrad.curvature.outputs import roots
 from fgrad.curvature.outputs.head import Head, Splitter
-from fgrad.curvature.outputs.search import find_outputs
+from fgrad.curvature.outputs.search import NARROW, find_outputs
 from fgrad.curvature.outputs.validation import Outputs, not_smooth, widest
 from fgrad.curvature.penalty import Penalty
 from fgrad.curvature.products import first_that_works, hessian_of, jacobian_of
@@ -76,14 +76,27 @@ class GaussNewton(SumOfSquares):
         part = ", positive part" if self._outputs.is_indefinite else ""
         return f"{super().title()} (at {self._splitter.location.value}{part})"
 
+    @functools.cached_property
     def is_hessian(self) -> bool:
         """Whether the two agree on a few examples, as for a generalised linear model."""
-        batch, vector, agree = self.training.spread(), self.space.noise(1), False
-        with tolerating():
+        spread, vector, agree = self.training.spread(), self.space.noise(1), False
+
+        def agrees(batch: Batch) -> bool:
             want = Hessian(self.training).of_batch(batch)(vector)
-            error = (self.of_batch(batch)(vector) - want).norm()
-            agree = bool(error <= torch.finfo(want.dtype).eps ** 0.6 * want.norm())
+            error = self._by_second_derivatives(batch)(vector).sub_(want).norm()
+            return bool(error <= torch.finfo(want.dtype).eps ** 0.6 * want.norm())
+
+        with tolerating():  # one example shows a network for what it is
+            agree = (self.least_width <= NARROW or agrees(spread.part(range(1)))) and agrees(spread)
         return all(self.training.group.gather(agree))
+
+    def has_quick_products(self) -> bool:
+        """Whether they can take second derivatives, and need no gradient for each column."""
+        works = False
+        with tolerating():
+            self._by_second_derivatives(self.training.first())(self.space.noise(1))
+            works = True
+        return all(self.training.group.gather(works))
 
     def misses_the_hessian(self) -> bool:
         """Whether the model is linear, so that the negative part that is left out is all that differs."""
@@ -109,23 +122,25 @@ class GaussNewton(SumOfSquares):
     def check_loss(self) -> None:
         _ = self.least_width
 
-    def of_batch(self, batch: Batch) -> Multiply:
-        self.check_loss()
+    def _by_second_derivatives(self, batch: Batch) -> Multiply:
         product = hessian_of(self._quadratic, self.training, batch)
 
-        def by_second_derivatives(vectors: Tensor) -> Tensor:
+        def multiply(vectors: Tensor) -> Tensor:
             products = product(vectors)
             if self._needs_check and not self._is_verified:
                 self._verify(batch)
             return products
+
+        return multiply
+
+    def of_batch(self, batch: Batch) -> Multiply:
+        self.check_loss()
 
         def by_columns(vectors: Tensor) -> Tensor:
             total = add_up(self._through(self.columns_of(batch, None), vectors))
             return total + batch.examples.size * self.penalty.multiply(vectors)
 
         def instead(error: Exception) -> Multiply:
-            nonlocal product
-            product = by_columns  # which frees the graph
             self.training.of_loss(batch)  # a gradient that fails too is the better error
             if not self._needs_columns:
                 warn(
@@ -135,7 +150,9 @@ class GaussNewton(SumOfSquares):
             self._needs_columns = True
             return by_columns
 
-        return by_columns if self._needs_columns else first_that_works(lambda: by_second_derivatives, instead)
+        if self._needs_columns:
+            return by_columns
+        return first_that_works(functools.partial(self._by_second_derivatives, batch), instead)
 
     def _verify(self, batch: Batch) -> None:
         """A product differentiates each backward at a zero cotangent, where a custom one may have a kink."""

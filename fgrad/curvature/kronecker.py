@@ -232,7 +232,9 @@ class Factors:
         return _gram(rows) if self._ranks[side] else rows.square().sum(0)
 
     def _trace(self, moment: Tensor, side: int) -> Tensor:
-        return (moment[:, 0] if self._is_sketched[side] and moment.ndim > 1 else _diagonal(moment, None)).sum()
+        return (
+            moment[:, 0] if self._is_sketched[side] and moment.ndim > 1 else _diagonal(moment, None)
+        ).sum()
 
     def _blocks(self) -> list[list[Tensor]]:
         return [sums for _, sums in sorted(self.sums.items()) if sums[2] > 0]

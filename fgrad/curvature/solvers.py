@@ -70,6 +70,25 @@ def conjugate_gradients(
     return _report("cg", x * lengths, (unit - multiply(x)).norm(dim=1), done, tolerance)
 
 
+def conjugate_steps(multiply: Multiply, b: Tensor, precondition: Multiply, count: int) -> Tensor:
+    """So many steps of conjugate gradients, where they need not converge."""
+    lengths, residual = _normalized(b)
+    x, direction, energy = torch.zeros_like(b), torch.zeros_like(b), b.new_ones(len(b), 1)
+    floor: Tensor | None = None
+    for _ in range(count):
+        guess = precondition(residual)
+        energy, previous = _dots(residual, guess), energy
+        floor = energy * torch.finfo(b.dtype).eps ** 2 if floor is None else floor
+        if not (is_open := energy > floor).any():
+            break
+        direction = guess.addcmul_(direction, torch.where(is_open, energy / previous, 0))
+        moved = multiply(direction)
+        step = is_open * energy / _positive(torch.where(is_open, _dots(direction, moved), 1))
+        x.addcmul_(step, direction)
+        residual.addcmul_(step, moved, value=-1)
+    return x.mul_(lengths)
+
+
 def lissa(
     multiply: Multiply,
     batches: Callable[[], Iterable[tuple[int, Multiply]]],

@@ -20,6 +20,7 @@ from fgrad.curvature.kronecker import needed_bytes, second_moments
 from fgrad.curvature.matrix import Hessian
 from fgrad.curvature.squares import SumOfSquares
 from fgrad.influence.methods import Inverse
+from fgrad.influence.methods.blockwise import Ekfac
 from fgrad.influence.methods.inverse import cholesky
 
 _LEAST_SHARE = 1e-3
@@ -33,20 +34,21 @@ _MAX_BLOCK_BYTES = 2**30
 
 
 def choose_damping(method: Inverse, is_own: bool) -> float:
-    """A share of the largest eigenvalue, and less where training has reached a minimum.
+    """The method's usual one, and less where training has reached a minimum.
 
-    The sharpest direction bounds the learning rate. Far flatter ones have then not converged, so retraining
-    moves them less than the formula says. At a true minimum the formula holds as it is, but only for
+    Flat directions have not converged, so retraining moves them less than the formula says. At a true minimum the formula holds as it is, but only for
     the curvature of all the data, which one that is not the fit's own may miss by far.
     """
     matrix, space = method.matrix, method.space
-    unsettled, shift = _unsettled(matrix.training) if is_own else math.inf, 0.0
+    # EK-FAC of a network is too rough to gain from a minimum, and it takes a pass to find out.
+    is_rough = isinstance(method, Ekfac) and isinstance(matrix, GaussNewton) and not matrix.is_hessian
+    unsettled, shift = _unsettled(matrix.training) if is_own and not is_rough else math.inf, 0.0
     if not isinstance(matrix, SumOfSquares) or min(matrix.penalty.multiples or [-1]) < 0:
         indefinite = matrix.penalty.multiply if isinstance(matrix, SumOfSquares) else matrix.multiply
         lowest = top_eigenpairs(lambda vectors: -indefinite(vectors), space, 1, 0.003, 200)
         shift = 1.5 * max(float(lowest.values[0]), 0.0)
     largest = abs(method.largest())
-    damping = shift + method.DAMPING_SHARE * min(max(unsettled / _SETTLED, _LEAST_SHARE), 1.0) * largest
+    damping = shift + method.usual_damping(largest) * min(max(unsettled / _SETTLED, _LEAST_SHARE), 1.0)
     is_convex = shift <= 16 * torch.finfo(space.dtype).eps * largest
     if damping and unsettled < _SETTLED and is_convex and method.RESOLVES_FLAT:
         return _lowered(method, damping, method.least_damping() * largest)
@@ -122,7 +124,7 @@ def _spectrum(method: Inverse) -> _Spectrum | None:
         squares.check_loss()
     except CurvatureError:
         return None
-    if not squares.is_hessian():
+    if not squares.is_hessian:
         return None
     blocks = method.blocks if squares is matrix else fit_blocks(squares)
     return _Spectrum(

@@ -2,21 +2,32 @@
 
 from __future__ import annotations
 
+import torch
+from torch.utils.flop_counter import FlopCounterMode
+
+from fgrad._dataset.subset import can_sample, sampled
 from fgrad._dataset.training import Training
 from fgrad.curvature.errors import CurvatureError, NoOutputError
 from fgrad.curvature.gauss_newton import GaussNewton
 from fgrad.curvature.matrix import Hessian, Matrix
 from fgrad.curvature.outputs.search import NARROW
 from fgrad.curvature.squares import SumOfSquares
+from fgrad.errors import tolerating
 from fgrad.influence.methods import Inverse
 from fgrad.influence.methods.blockwise import Ekfac
 from fgrad.influence.methods.direct import Exact, Trak
 from fgrad.influence.methods.iterative import ConjugateGradients
+from fgrad.influence.methods.refined import Refined
+from fgrad.per_example.values import batch_value
 
 # What a method that factors a matrix may cost. Fixed numbers, so that every machine chooses alike.
 _MAX_SIDE = 4096
 _MAX_MULTIPLICATIONS = 5e11
 _MAX_BYTES = 2**32
+# What refining a call's queries may cost: so many operations, or two passes over the data.
+_MAX_QUERIES, _MAX_OPERATIONS, _MAX_REFINED_SIZE = 8, 5e12, 2**24
+# In forward passes.
+_PRODUCT_COST, _GRADIENT_COST = 8, 3
 
 
 def choose_curvature(training: Training, kind: type[Inverse] | None) -> Matrix:
@@ -59,3 +70,23 @@ def choose_method(training: Training, matrix: Matrix, damping: float) -> type[In
         return Ekfac
     trak = Trak(training, matrix, {})
     return Trak if trak.uses_kernel and is_quick(trak) else Ekfac
+
+
+def choose_most_refined(method: Ekfac) -> int:
+    """Up to how many queries a call takes the step up from EK-FAC."""
+    matrix, forward = method.matrix, 0
+    training = matrix.training
+    if not (
+        isinstance(matrix, GaussNewton) and can_sample(training) and matrix.space.size <= _MAX_REFINED_SIZE
+    ):
+        return 0
+    with tolerating(), torch.enable_grad():
+        example = sampled(training, range(1)).first().examples  # alone, since a batch would pad it
+        with FlopCounterMode(display=False) as counter:
+            batch_value(training.loss, training.params, training.params.marked, example, range(1))
+        forward = counter.get_total_flops()
+    forward = max(*training.group.gather(forward), 2 * matrix.space.size)  # it misses some kernels
+    size, steps = min(Refined.OPTIONS["sample_size"], matrix.size), Refined.OPTIONS["iterations"]
+    budget = max(_MAX_OPERATIONS, 2 * _GRADIENT_COST * forward * matrix.size)
+    most = min(int(budget // (steps * size * _PRODUCT_COST * forward)), _MAX_QUERIES)
+    return most if most and matrix.has_quick_products() else 0

@@ -22,10 +22,12 @@ from fgrad._dataset.space import Picks
 from fgrad._dataset.training import Scale
 from fgrad._factors.leaf import add_up
 from fgrad.influence import saving
+from fgrad.influence.likeness import for_likeness
 from fgrad.influence.members import Member
 from fgrad.influence.methods import Inverse, Method, Probe
+from fgrad.influence.methods.refined import for_queries, most_refined
 from fgrad.influence.positions import By
-from fgrad.influence.queries import Reduction, gradients_of, in_groups, slices
+from fgrad.influence.queries import Reduction, count_up_to, gradients_of, in_groups, slices
 from fgrad.influence.questions import Columns, Scorer, TopK
 from fgrad.influence.shading import TokenScores
 from fgrad.influence.splitting import Of, Split, Splitting, added, checked_indices
@@ -77,6 +79,32 @@ class Fitted(Scorer, Shown):
         """
         method = self.members[0].method
         return method.damping if isinstance(method, Inverse) else None
+
+    def most_like(self, queries: Any, k: int, measure: Loss | None = None) -> TopK:
+        """The `k` training examples that are most like each query, such as the texts that state its fact.
+
+        It is `likeness().top_k(...)`. An example that the model has learnt has little influence left, but it
+        is as much like a query as ever.
+
+        >>> x = torch.tensor([[1.0, 0.0], [30.0, 40.0]])
+        >>> fitted = fgrad.influence.fit(lambda w, x: x[0] @ w, torch.ones(2), x, method="dot")
+        >>> fitted.most_like(torch.tensor([[2.0, 0.0]]), k=2)
+        TopK(values=tensor([[1.0000, 0.6000]]), indices=tensor([[0, 1]]))
+        """
+        return self.likeness().top_k(queries, k, measure)
+
+    def likeness(self) -> Fitted:
+        """The same fit, whose scores are cosines between -1 and 1, in the inner product of its curvature.
+
+        Each prediction in a cross-entropy counts alike, however sure the model is of it.
+
+        >>> fitted = fgrad.influence.fit(lambda w, x: x[0] @ w, torch.ones(2), torch.eye(2), method="dot")
+        >>> fitted.likeness().scores(torch.tensor([[3.0, 4.0]]))
+        tensor([[0.6000, 0.8000]])
+        """
+        members = self.members
+        total = sum(abs(member.weight) for member in members) or 1.0
+        return Fitted([for_likeness(member, member.weight / total) for member in members])
 
     @joint
     def self_influence(self) -> Tensor:
@@ -254,6 +282,8 @@ class Fitted(Scorer, Shown):
                 f"Fitted({len(rows)} members, {examples}){notes}", ("weight", "settings", "through"), rows
             )
         method = self.members[0].method
+        if most := most_refined(method):
+            notes += f'\nA call steps up to "ekfac_cg" if its queries number at most {most}'
         return method.details(f"Fitted({_settings(method)}, {examples}, {_extent(method)}){notes}")
 
     @property
@@ -268,8 +298,10 @@ class Fitted(Scorer, Shown):
 
     def _queries(self, queries: Any, measure: Loss | None, reduction: Reduction) -> Iterator[_Queries]:
         batches = gradients_of([member.scored for member in self.members], queries, measure, reduction)
-        for held in in_groups(batches, sum(member.method.query_bytes() for member in self.members)):
-            yield _Queries(held, [m.method.probe(part) for m, part in zip(self.members, held, strict=True)])
+        count, batches = count_up_to(batches, max(most_refined(member.method) for member in self.members))
+        methods = [for_queries(member.method, count) for member in self.members]
+        for held in in_groups(batches, sum(method.query_bytes() for method in methods)):
+            yield _Queries(held, [method.probe(part) for method, part in zip(methods, held, strict=True)])
 
     def _columns(self, queries: Any, measure: Loss | None, reduction: Reduction) -> Iterator[Columns]:
         def of_batch(asked: _Queries, batch: Batch) -> Tensor:

@@ -22,13 +22,14 @@ from fgrad.curvature.matrix import check_amount
 from fgrad.curvature.operators import Curvature
 from fgrad.curvature.squares import EmpiricalFisher
 from fgrad.influence.damping import choose_damping
-from fgrad.influence.defaults import choose_curvature, choose_method
+from fgrad.influence.defaults import choose_curvature, choose_method, choose_most_refined
 from fgrad.influence.fitted import Fitted
 from fgrad.influence.given import Given
 from fgrad.influence.members import Member
 from fgrad.influence.methods import METHODS, Inverse, Method
 from fgrad.influence.methods.blockwise import DataInf, Ekfac
 from fgrad.influence.methods.iterative import ConjugateGradients, Lissa
+from fgrad.influence.methods.refined import MOST_QUERIES
 from fgrad.tree.core import Tree, describe
 from fgrad.tree.display import counted, quoted, suggest
 
@@ -54,15 +55,16 @@ def fit(
     `g_q · (H + damping * I)⁻¹ g_i / N`, with H the `curvature` of the mean loss in `params`: "ggn",
     "hessian" or "empirical_fisher". "auto" is "ggn" if the model's output can be found, else "hessian".
     It may also be a `Curvature` at the same `params`, such as that of a sample of the data, or its `ekfac()`.
-    `method` says how H is inverted: "exact", "cg", "lissa", "arnoldi",
-    "ekfac", "datainf" or "trak", each with its `options`. "dot" and "cos" use no curvature and have no unit.
+    `method` says how H is inverted: "exact", "cg", "lissa", "arnoldi", "ekfac", "ekfac_cg", "datainf" or
+    "trak", each with its `options`. "dot" and "cos" use no curvature and have no unit.
 
     `loss(params, *batch)` is an ordinary batch loss. `data` is a tuple of tensors or NumPy arrays, one
     tensor, a mapping, a list of rows, a `Dataset` or a `DataLoader`; indices follow the dataset, however a
     loader shuffles. A sampler weighs each example by its chance, and one that is never drawn scores 0.
-    `batch_size` defaults to a loader's own, else 256. `in_axes` is as for `per_example_grad`. `within` maps
-    names to indices, and narrows those tensors to these entries. `group` is a process group of
-    `torch.distributed`, whose ranks then share the work. `params` is copied, `data` is not.
+    `batch_size` defaults to a loader's own, else 256; fewer run at once where memory requires. `in_axes` is
+    as for `per_example_grad`. `within` maps names to indices, and narrows those tensors to these entries.
+    `group` is a process group of `torch.distributed`, whose ranks then share the work. `params` is copied,
+    `data` is not.
 
     >>> def loss(mean, y):
     ...     return torch.nn.functional.mse_loss(mean.expand_as(y), y)
@@ -119,6 +121,8 @@ def _prepared(
     if damping is None:
         method.damping = choose_damping(method, is_own=given is None or given.is_own)
     method.state = method.prepare()
+    if name == "auto" and given is None and isinstance(method, Ekfac):
+        method.state[MOST_QUERIES] = choose_most_refined(method)
     return method
 
 

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import collections
 import functools
+import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any, Literal
 
@@ -120,6 +122,18 @@ def slices(batch: Gradients, bytes_each: int) -> list[Gradients]:
     parts = batch.split(int(_granted(room, min(batch.size * bytes_each, _SLICE_BYTES)) // bytes_each))
     room.hold("queries", parts[0].size, bytes_each)
     return parts
+
+
+def count_up_to(
+    streams: Iterator[Sequence[Gradients]], most: int
+) -> tuple[int, Iterator[Sequence[Gradients]]]:
+    """The number of queries, or any that is above `most`, and all of them still."""
+    seen: collections.deque[Sequence[Gradients]] = collections.deque()
+    count = 0
+    while count <= most and (batches := next(streams, None)) is not None:
+        seen.append(batches)
+        count += batches[0].size
+    return count, itertools.chain((seen.popleft() for _ in range(len(seen))), streams)
 
 
 def in_groups(streams: Iterator[Sequence[Gradients]], bytes_each: int) -> Iterator[list[Gradients]]:

@@ -16,6 +16,7 @@ from fgrad._dataset.gradients import Gradients
 from fgrad._dataset.passes import Batch
 from fgrad._dataset.training import Training
 from fgrad.influence.members import Member
+from fgrad.influence.methods.refined import for_queries
 from fgrad.influence.positions import By, Positions
 from fgrad.influence.queries import Reduction, gradients_of
 from fgrad.per_example.examples import Examples
@@ -76,8 +77,10 @@ class Splitting:
 
     def splits(self, queries: Any, indices: Tensor, reduction: Reduction) -> list[list[Split]]:
         """For each query, and each of its examples."""
-        training, method = self._training, self._member.method
+        training = self._training
         asked: Sequence[Examples | None] = [None] if reduction else list(self._each_query(queries))
+        method = for_queries(self._member.method, len(asked))
+        self._member = self._member._replace(method=method)
         if indices.ndim == 2 and len(indices) != len(asked):
             raise ValueError(
                 f"top has {counted(len(indices), 'row')}, but the queries make {len(asked):,}. Pass the "

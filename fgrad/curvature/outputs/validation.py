@@ -120,7 +120,12 @@ def widest(training: Training, splitter: Splitter) -> int:
     """The most columns that an example has. Each rank reads all of them, so no other need be here."""
 
     def columns(head: Head) -> Tensor:
-        return add_up([torch.zeros((), dtype=torch.int64, device=training.space.device), *(root.columns for root in head.roots())])
+        return add_up(
+            [
+                torch.zeros((), dtype=torch.int64, device=training.space.device),
+                *(root.columns for root in head.roots()),
+            ]
+        )
 
     batches = training.batches("counting the outputs", training.data)
     return max(int(map_heads(training, splitter, batch, columns)[1].max()) for batch in batches)

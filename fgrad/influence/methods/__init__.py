@@ -5,10 +5,11 @@ from fgrad.influence.methods.blockwise import DataInf, Ekfac
 from fgrad.influence.methods.direct import Exact, Trak
 from fgrad.influence.methods.inverse import Inverse
 from fgrad.influence.methods.iterative import Arnoldi, ConjugateGradients, Lissa
+from fgrad.influence.methods.refined import Refined
 
 METHODS: dict[str, type[Method]] = {
     method.NAME: method
-    for method in (Dot, Cosine, Exact, ConjugateGradients, Lissa, Arnoldi, Ekfac, DataInf, Trak)
+    for method in (Dot, Cosine, Exact, ConjugateGradients, Lissa, Arnoldi, Ekfac, Refined, DataInf, Trak)
 }
 
 __all__ = ["METHODS", "Inverse", "Method", "Probe"]

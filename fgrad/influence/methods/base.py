@@ -87,6 +87,10 @@ class Method:
     def probe(self, queries: Gradients) -> Probe:
         raise NotImplementedError
 
+    def inner_product(self) -> Method | None:
+        """The method in whose products lengths are measured, or None for the plain ones."""
+        return None if self.MAKES_PASSES else self
+
     def weights(self, batch: Gradients) -> Tensor | float:
         """What each training example's products are multiplied by."""
         return 1.0
@@ -116,6 +120,9 @@ class Dot(Method):
     def probe(self, queries: Gradients) -> Probe:
         return Plain(queries)
 
+    def inner_product(self) -> None:
+        return None
+
     def self_products(self, batch: Gradients) -> Tensor:
         return batch.square_norms
 
@@ -128,34 +135,45 @@ class Cosine(Method):
     DEGREE = 0
 
     def probe(self, queries: Gradients) -> Probe:
-        return _Directions(_unit(queries))
+        return Directions(Plain(unit(queries)))
+
+    def inner_product(self) -> None:
+        return None
 
     def weights(self, batch: Gradients) -> Tensor:
-        return _inverse_lengths(batch)
+        return inverse_lengths(batch)
 
     def self_products(self, batch: Gradients) -> Tensor:
         weights = self.weights(batch)
         return torch.where(weights == 0, 0, 1 / weights)
 
     def embedding(self, project: Project) -> Embed:
-        return lambda batch: project(_unit(batch))
+        return lambda batch: project(unit(batch))
 
 
-class _Directions(Plain):
+class Directions(Probe):
+    """Another probe, for gradients whose products may underflow."""
+
+    def __init__(self, probe: Probe) -> None:
+        self._probe = probe
+
     def products(self, batch: Gradients, picks: Picks | None = None) -> Tensor:
         if batch.lifted[1] is None:
-            return super().products(batch, picks)
-        weights = _inverse_lengths(batch)[:, None]
-        return super().products(_unit(batch), picks) / torch.where(weights == 0, 1, weights)
+            return self._probe.products(batch, picks)
+        weights = inverse_lengths(batch)[:, None]
+        return self._probe.products(unit(batch), picks) / torch.where(weights == 0, 1, weights)
+
+    def _build(self) -> Gradients:
+        return self._probe.built
 
 
-def _unit(batch: Gradients) -> Gradients:
+def unit(batch: Gradients) -> Gradients:
     lifted = batch.lifted[0]
     return lifted.scaled(torch.where(lifted.square_norms == 0, 0, lifted.square_norms.rsqrt()))
 
 
-def _inverse_lengths(batch: Gradients) -> Tensor:
-    """Bounded, so as not to overflow. `_Directions` makes up for that."""
+def inverse_lengths(batch: Gradients) -> Tensor:
+    """Bounded, so as not to overflow. `Directions` makes up for that."""
     lifted, powers = batch.lifted
     inverse = lifted.square_norms.rsqrt()
     if powers is not None:

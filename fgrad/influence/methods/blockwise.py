@@ -25,6 +25,7 @@ from fgrad.tree.display import Table
 # Beyond these, looking for a low rank costs more than it is likely to save.
 _MAX_COMPRESSED = 2**22
 _MAX_RANK = 64
+_TIMES_THE_MEAN, _MOST_OF_LARGEST = 2.5, 0.03  # eigenvalue, for damping="auto"
 # With more parameters, queries stay in factors, unless they have no more than `_MAX_BUILT` entries in all.
 _LARGE, _MAX_BUILT = 2**22, 2**27
 
@@ -32,7 +33,6 @@ _LARGE, _MAX_BUILT = 2**22, 2**27
 class Ekfac(Inverse):
     NAME = "ekfac"
     OPTIONS: ClassVar[dict[str, Any]] = {"samples": 1, "tolerance": None}
-    DAMPING_SHARE = 0.003
     RESOLVES_FLAT = True
     TAKES_HESSIAN = False
     STANDS_ALONE = True
@@ -49,6 +49,20 @@ class Ekfac(Inverse):
 
     def largest(self) -> float:
         return float(self.blocks.values.max())
+
+    def usual_damping(self, largest: float) -> float:
+        """Blocks cut up the directions that span layers, so their largest value says little of the rest."""
+        blocks, total, count = self.blocks, 0.0, 0
+        decays = self.squares.penalty.multiples or [0.0] * len(blocks.bases)
+        for basis, values, decay in zip(
+            blocks.bases, self.space.split(blocks.values[None]), decays, strict=True
+        ):
+            if values.numel():
+                rows = (values - max(decay, 0)).reshape(len(values[0]) if values.ndim > 1 else 1, -1).sum(1)
+                # Rows of a table that no example looks up, and unused tensors, do not count.
+                used = len(rows) if basis.left is not None else int(rows.count_nonzero())
+                total, count = total + float(rows.sum()), count + used * values.numel() // len(rows)
+        return min(_TIMES_THE_MEAN * max(total, 0) / max(count, 1), _MOST_OF_LARGEST * largest)
 
     def prepare(self) -> State:
         given, default = self.options["tolerance"], 0.01 * (self.space.dtype != torch.float64)

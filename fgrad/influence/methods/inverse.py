@@ -26,7 +26,6 @@ class Inverse(Method):
     COPIES = 2
     TAKES_HESSIAN: ClassVar[bool] = True
     TAKES_INTERACTION: ClassVar[bool] = True
-    DAMPING_SHARE: ClassVar[float] = 0.01  # of `largest()`, for damping="auto"
     # Whether it stays accurate in directions that are far flatter than the sharpest, with next to no damping.
     RESOLVES_FLAT: ClassVar[bool] = False
 
@@ -63,6 +62,10 @@ class Inverse(Method):
     def largest(self) -> float:
         """About the largest eigenvalue of what is inverted."""
         return self.matrix.largest
+
+    def usual_damping(self, largest: float) -> float:
+        """Away from a minimum. The sharpest direction bounds the learning rate."""
+        return 0.01 * largest
 
     def least_damping(self) -> float:
         """Below this share of `largest()`, rounding would pass for curvature."""
