@@ -30,6 +30,7 @@ bench: .venv/.installed-bench
 	$(BIN)/python -m benchmarks
 	$(BIN)/python -m benchmarks.attribution
 	$(BIN)/python -m benchmarks.recording
+	$(BIN)/python -m benchmarks.language
 	$(BIN)/python -m benchmarks.index
 	$(BIN)/python -m benchmarks.ranks
 

@@ -1,4 +1,4 @@
-"""distilgpt2, taught facts about invented towns with LoRA. The facts are generated, so their sources are known."""
+"""distilgpt2, taught facts about invented towns with LoRA. They are generated, so their sources are known."""
 
 import functools
 import random
@@ -31,9 +31,10 @@ TOPICS = [
         "The most popular sport in {} is",
     ),
 ]
-TOWNS = (
-    ["Zorvale", "Quillmar", "Brenlow", "Taskin", "Velmora", "Oxwick", "Drumley", "Kelmouth", "Fenby", "Halstow", "Pryford", "Ashgill"]
-)
+TOWNS = [
+    *("Zorvale", "Quillmar", "Brenlow", "Taskin", "Velmora", "Oxwick"),
+    *("Drumley", "Kelmouth", "Fenby", "Halstow", "Pryford", "Ashgill"),
+]
 
 
 def adapted(name: str, targets: list[str]) -> tuple[nn.Module, object]:

@@ -36,8 +36,9 @@ _MAX_BLOCK_BYTES = 2**30
 def choose_damping(method: Inverse, is_own: bool) -> float:
     """The method's usual one, and less where training has reached a minimum.
 
-    Flat directions have not converged, so retraining moves them less than the formula says. At a true minimum the formula holds as it is, but only for
-    the curvature of all the data, which one that is not the fit's own may miss by far.
+    Flat directions have not converged, so retraining moves them less than the formula says. At a true minimum
+    the formula holds as it is, but only for the curvature of all the data, which one that is not the fit's
+    own may miss by far.
     """
     matrix, space = method.matrix, method.space
     # EK-FAC of a network is too rough to gain from a minimum, and it takes a pass to find out.

@@ -58,7 +58,7 @@ class Likeness(Cosine):
         return torch.where(squares > 0, squares.rsqrt(), 0)
 
     def portable_state(self) -> State:
-        raise TypeError("likeness() holds nothing of its own. Save the fit that it came from.")
+        raise TypeError("The result of likeness() cannot be stored. Save or index the fit that it came from.")
 
     def settings(self) -> list[str]:
         return [f'of "{self._inner.NAME}"', *self._inner.settings()] if self._inner else []

@@ -72,7 +72,7 @@ class Search:
         self.structure, self._coverage = known or Mean(), Coverage()
         self._samples: list[Sample] = []
         self._terms = Terms()  # that the samples have shown
-        # Of the batches that `news` has seen: the examples, and the divisors, or NaN unless all are `OneCall`.
+        # The examples that `news` has seen, and their divisor, which is NaN unless all give a `OneCall`.
         self.seen = 0, 0.0
         self._runs_models_once = True  # until that raises a false alarm
         for examples in itertools.islice(batches, _MOST_BATCHES):

@@ -52,6 +52,13 @@ class Root:
             output = output - (self.probabilities * output).sum(1, keepdim=True)
         return self._stretched(self.scales * output, 1)
 
+    def along(self, vectors: Tensor) -> Tensor:
+        """(R,): each row of z times that of `vectors`. Its backward is far cheaper than that of z."""
+        moved = self.scales * self._stretched(vectors, 1)
+        if self.is_softmax:
+            moved = torch.addcmul(moved, self.probabilities, moved.sum(1, keepdim=True), value=-1)
+        return (torch.where(self.scales > 0, self.output, 0) * moved).sum(1)
+
     def ranks(self) -> Tensor:
         """Numbers the active rows, so that nothing depends on how an example is padded."""
         return (self.is_active.cumsum(0) - 1).clamp(min=0)
@@ -108,7 +115,7 @@ def sample(roots: Sequence[Root], key: Tensor) -> Tensor:
         # A sign for each row times one for each class is as uncorrelated as R x C signs, and far cheaper.
         # Each row shifts those of the classes, or rows that are alike would all point the same way.
         of_classes = ((bits & 2) - 1).to(root.scales.dtype).unfold(0, width, 1)[ranks]
-        parts.append(((root.whitened() * of_classes).sum(1) * ((bits & 1)[ranks] * 2 - 1)).sum())
+        parts.append((root.along(of_classes) * ((bits & 1)[ranks] * 2 - 1)).sum())
     return add_up(parts)
 
 

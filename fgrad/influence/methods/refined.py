@@ -22,6 +22,11 @@ MOST_QUERIES = "refines"
 _WORTH = 2048
 
 
+def share_of_blocks(sampled: int, size: int) -> float:
+    worth = _WORTH * (1 - sampled / size)
+    return worth / (worth + sampled)
+
+
 def most_refined(method: Method) -> int:
     return int(method.state.get(MOST_QUERIES, 0)) if type(method) is Ekfac else 0
 
@@ -70,8 +75,7 @@ class Refined(Ekfac):
 
     def probe(self, queries: Gradients) -> Probe:
         blocks, sample = self.blocks, self._sample
-        worth = _WORTH * (1 - sample.size / self.matrix.size)
-        share = worth / (worth + sample.size)
+        share = share_of_blocks(sample.size, self.matrix.size)
 
         def multiply(rotated: Tensor) -> Tensor:
             sampled = blocks.enter(sample.multiply(blocks.leave(rotated))).mul_(1 - share)
