@@ -65,11 +65,23 @@ def facts() -> None:
             fitted, cosine = (
                 fgrad.influence.fit(*problem, method=m, progress=False) for m in ("auto", "cos")
             )
-            tops = [ask(task.queries, 3).indices for ask in (fitted.most_like, fitted.top_k, cosine.top_k)]
+            labels = task.data["labels"]
+            is_answer = torch.isin(labels, task.queries["labels"])
+            narrowed = fitted.on(task.data | {"labels": labels.where(is_answer, -100)})
+            ways = narrowed.most_like, fitted.most_like, fitted.top_k, cosine.top_k
+            tops = [ask(task.queries, 3).indices for ask in ways]
             like, *others = map(task.precision, [*tops, _bm25(task).topk(3).indices])
             yield [task.name, task.accuracy(), at_least(like, PRECISION_TARGET), *others]
 
-    header = ["trained on", "right answers", "most_like", "top_k", '"cos"', "BM25"]
+    header = [
+        "trained on",
+        "right answers",
+        "most_like, on the answers' tokens",
+        "most_like",
+        "top_k",
+        '"cos"',
+        "BM25",
+    ]
     table("The share of sources among the first 3 texts for a question.", header, rows())
 
 

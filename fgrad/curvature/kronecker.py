@@ -97,10 +97,12 @@ class Basis:
             return self
         own = self.stored()
         shapes, arbitrary = group.gather(([s if s is None else s.shape for s in own], self.arbitrary))[0]
-        sides = (
-            shape and group.first(self.spec.zeros(*shape) if group.rank or side is None else side)
+        sides: list[Tensor | None] = [
+            None
+            if shape is None
+            else group.first(self.spec.zeros(*shape) if group.rank or side is None else side)
             for shape, side in zip(shapes, own, strict=True)
-        )
+        ]
         return replace(Basis.of_stored(self.spec, sides), arbitrary=arbitrary)
 
     def level_(self, values: Tensor) -> None:

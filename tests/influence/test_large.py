@@ -225,3 +225,8 @@ def test_a_loss_that_is_one_cross_entropy_is_spared_passes_but_no_rare_term(chan
         matrix = fgrad.curvature.ggn(apply, named, data, batch_size=8)
         assert (matrix._matrix.least_width, matrix._matrix.width) == (3 * WORDS, 4 * WORDS)
         assert_close(matrix.dense(), whole_ggn(logits, head, params, data), 1e-8)
+
+
+def test_a_loss_without_a_penalty_takes_no_product_to_look_for_one():
+    params, data = problem(4, 2)
+    assert not fgrad.curvature.ggn(lambda *args: 2 * loss(*args), params, data)._matrix._outputs.has_penalty

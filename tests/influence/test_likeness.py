@@ -74,3 +74,11 @@ def test_an_ensemble_has_the_mean_likeness_and_none_can_be_stored(tmp_path):
         like.save(tmp_path / "fit")
     with pytest.raises(TypeError, match="index the fit"):
         fgrad.influence.index(like, tmp_path / "index")
+
+
+def test_a_text_without_labels_is_like_nothing():
+    params, (ids, labels) = problem(5, 2)
+    none = labels.where(torch.arange(5)[:, None] != 2, -100)
+    scores = fit(loss, params, (ids, labels), method="ekfac").on((ids, none)).likeness().scores((ids, labels))
+    assert scores.isfinite().all()
+    assert scores.any(0).tolist() == [True, True, False, True, True]

@@ -37,7 +37,7 @@ class Outputs(NamedTuple):
     splitter: Splitter
     width: int  # the most columns that an example has
     is_indefinite: bool  # whether negative curvature in the outputs is left out
-    has_penalty: bool  # with second derivatives
+    has_penalty: bool
     is_partial: bool  # whether the width is only that of a sample
 
 
@@ -50,7 +50,7 @@ def validate(training: Training, splitter: Splitter, is_partial: bool = False) -
     """
     direction = [stack[0] for stack in training.space.embed(training.space.noise(1))]
     measure = functools.partial(_measure, training, splitter, direction)
-    expected, slope_size, _, first_total, _, _ = measure(training.first())
+    expected, slope_size, has_penalty, _, first_total, _, _ = measure(training.first())
     if not expected.isfinite().all():
         training.of_loss(training.first())  # a gradient that is not finite is the better error
         raise not_smooth(training)
@@ -61,7 +61,7 @@ def validate(training: Training, splitter: Splitter, is_partial: bool = False) -
     width, outlier, are_alike, is_indefinite, failure = -1, None, True, False, None
     for batch in training.samples(SAMPLED) if is_partial else training.batches("checking the loss"):
         try:
-            found, _, widths, totals, are_indefinite, divisors = measure(batch)
+            found, _, _, widths, totals, are_indefinite, divisors = measure(batch)
             if (splitter.location, splitter.roles) != known:
                 break
             if (differs := ~((found - expected).abs() <= tolerance).all(0)).any():
@@ -113,7 +113,7 @@ def validate(training: Training, splitter: Splitter, is_partial: bool = False) -
             f"{'the marked outputs' if are_marked else 'a standard loss'}"
             + ("" if outlier is None else f" (it differs between examples {first} and {other})"),
         )
-    return Outputs(splitter, width, any(indefinite), bool(expected[1].any()), is_partial)
+    return Outputs(splitter, width, any(indefinite), has_penalty, is_partial)
 
 
 def widest(training: Training, splitter: Splitter) -> int:
@@ -168,8 +168,8 @@ def map_heads(
 
 
 def _measure(training: Training, splitter: Splitter, direction: list[Tensor], batch: Batch) -> Any:
-    """The remainders' two derivatives, (2, B), and their gradient's norm. Then, for each example: its width
-    or -1, the size of its outputs, `is_indefinite`, and its divisors."""
+    """The remainders' two derivatives, (2, B), their gradient's norm, and whether they have one. Then, for
+    each example: its width or -1, the size of its outputs, `is_indefinite`, and its divisors."""
     zero = torch.zeros((), dtype=training.space.dtype, device=training.space.device)
 
     def of_head(head: Head) -> tuple[Tensor | None, ...]:
@@ -179,19 +179,19 @@ def _measure(training: Training, splitter: Splitter, direction: list[Tensor], ba
         total = add_up(value.detach().nan_to_num(0, 0, 0).abs().sum().to(zero) for value in head.values)
         return add_up(root.columns for root in head.roots()), total, head.is_indefinite, head.divisors
 
-    def along(values: Tensor, leaves: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+    def along(values: Tensor, leaves: Sequence[Tensor]) -> tuple[Tensor, Tensor, bool]:
         """The derivative of each value, as that of the gradient of their weighted sum by the weights."""
         weights = torch.ones_like(values, requires_grad=True)
         found = gradients(values, leaves, weights, True, True) if values.requires_grad else []
         pairs = [(g, v) for g, v in zip(found, direction, strict=False) if g is not None and g.requires_grad]
         if not pairs:
-            return torch.zeros_like(values), zero
+            return torch.zeros_like(values), zero, False
         [slopes] = gradients([g for g, _ in pairs], [weights], [v for _, v in pairs], True, True)
         size = add_up(g.detach().norm().to(zero) for g, _ in pairs)
-        return torch.zeros_like(values) if slopes is None else slopes, size
+        return torch.zeros_like(values) if slopes is None else slopes, size, True
 
-    def finish(scope: Reverse, leaves: list[Tensor], remainders: Tensor) -> tuple[Tensor, Tensor]:
-        slopes, size = along(remainders, leaves)
-        return torch.stack([slopes, along(slopes, leaves)[0]]).detach().to(size), size
+    def finish(scope: Reverse, leaves: list[Tensor], remainders: Tensor) -> tuple[Tensor, Tensor, bool]:
+        slopes, size, is_reached = along(remainders, leaves)
+        return torch.stack([slopes, along(slopes, leaves)[0]]).detach().to(size), size, is_reached
 
     return itertools.chain(*map_heads(training, splitter, batch, of_head, finish))
