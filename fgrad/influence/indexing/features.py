@@ -22,7 +22,7 @@ from fgrad.influence.indexing.folding import Fold, Plan
 from fgrad.influence.indexing.store import Store
 from fgrad.influence.members import Member
 from fgrad.influence.methods import Inverse, Method, Probe
-from fgrad.influence.methods.base import Embed
+from fgrad.influence.methods.base import Embed, Plain
 from fgrad.influence.methods.blockwise import Ekfac
 from fgrad.influence.queries import slices
 
@@ -77,6 +77,8 @@ class _Embedding(NamedTuple):
 
 def _built(method: Method, queries: Gradients, probe: Probe) -> Iterator[Gradients]:
     """The preconditioned queries, a few at a time. Many may have fitted in memory only as factors."""
+    if isinstance(probe, Plain):
+        return iter([probe.built])
     parts = slices(queries, method.COPIES * method.space.size * method.space.dtype.itemsize)
     return iter([probe.built]) if len(parts) == 1 else (method.probe(part).built for part in parts)
 
