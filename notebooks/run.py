@@ -5,11 +5,13 @@ Such a cell fails if it does not.
 """
 
 import argparse
+import itertools
 import os
 import re
 import sys
 import tempfile
 import time
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import nbformat
@@ -116,26 +118,21 @@ def store(notebook, path):
 def run(path, should_store):
     """Run one notebook, report on it, and return whether it passed."""
     notebook = nbformat.read(path, as_version=4)
-    start, cpu_start = time.perf_counter(), children_cpu_seconds()
+    start = time.perf_counter()
     try:
         execute(notebook)
         problems = list(surprises(notebook))
     except (CellExecutionError, CellTimeoutError, DeadKernelError) as error:
         problems = [COLOUR.sub("", str(error))]
-    seconds, cpu_seconds = time.perf_counter() - start, children_cpu_seconds() - cpu_start
+    seconds = time.perf_counter() - start
 
     verdict = "FAILED" if problems else "ok"
-    print(f"{path.name:<28} {verdict:<6} {seconds:4.0f} s, {cpu_seconds:.0f} s of CPU", flush=True)
+    print(f"{path.name:<28} {verdict:<6} {seconds:4.0f} s", flush=True)
     for problem in problems:
         print(problem, file=sys.stderr)
     if should_store and not problems:
         store(notebook, path)
     return not problems
-
-
-def children_cpu_seconds():
-    times = os.times()
-    return times.children_user + times.children_system
 
 
 def main():
@@ -151,7 +148,9 @@ def main():
         if not matches:
             parser.error(f"{name!r} matches none of: {', '.join(path.stem for path in available)}")
         chosen += matches
-    passed = [run(path, arguments.store) for path in dict.fromkeys(chosen)]
+    # Each kernel has one thread. The later notebooks are the longest, so they start first.
+    with ProcessPoolExecutor(2) as pool:
+        passed = list(pool.map(run, reversed(dict.fromkeys(chosen)), itertools.repeat(arguments.store)))
     sys.exit(0 if all(passed) else 1)
 
 

@@ -17,6 +17,8 @@ METHODS = {
     "recorded": ("fgrad, recorded run", Task),
     "unsmoothed": ("fgrad, recorded run, smoothing=0", Task),
     "fit": ("fgrad, `fit` with its defaults", Task),
+    "ekfac": ("fgrad, EK-FAC alone", Language),
+    "best": ("fgrad, EK-FAC at its best damping in hindsight", Language),
     "kronfluence": ("kronfluence, defaults", Language | Cnn),
     "bergson": ("bergson, EK-FAC with its defaults", Language),
     "bm25": ("BM25", Language),
@@ -52,7 +54,15 @@ class Scores:
             return run.scores(self.task.queries, self.task.measure)
         if method == "bm25":
             return peers.bm25(self.task)
+        if method == "ekfac":
+            return self._by_damping[1]
+        if method == "best":
+            return max(self._by_damping.values(), key=lambda scores: self.truth.lds(scores).value)
         return getattr(peers, method)(self.task, self._model)
+
+    @functools.cached_property
+    def _by_damping(self) -> dict[float, Tensor]:
+        return peers.ekfac_by_damping(self.task, self._model)
 
     @functools.cached_property
     def _model(self) -> nn.Module:

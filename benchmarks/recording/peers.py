@@ -18,9 +18,11 @@ from benchmarks.recording.tasks import Digits, Language, Task
 
 # That of the digits' training, which is part of what a contrastive loss means.
 BATCH_SIZE = 64
+DAMPING_MULTIPLES = (0.1, 10, 100)
 
 
-def fit(task: Task, model: nn.Module) -> Tensor:
+def _problem(task: Task, model: nn.Module) -> tuple[tuple, dict, tuple]:
+    """The arguments and keywords of `fit`, and the arguments of `scores`."""
     apply, params, frozen = fgrad.nn.make_functional(model.eval())
 
     def at(params: dict[str, Tensor]):
@@ -31,7 +33,7 @@ def fit(task: Task, model: nn.Module) -> Tensor:
         def text_loss(params, ids):
             return at(params)(input_ids=ids, labels=ids).loss
 
-        return fgrad.influence.fit(text_loss, params, task.ids, progress=False).scores(task.query_ids)
+        return (text_loss, params, task.ids), {"progress": False}, (task.query_ids,)
 
     def loss(params, *batch):
         return task.loss(at(params), *batch)
@@ -39,8 +41,23 @@ def fit(task: Task, model: nn.Module) -> Tensor:
     def measure(params, *query):
         return (task.measure or task.loss)(at(params), *query)
 
-    fitted = fgrad.influence.fit(loss, params, _digits(task), batch_size=BATCH_SIZE, progress=False)
-    return fitted.scores(task.queries, measure)
+    keywords = {"batch_size": BATCH_SIZE, "progress": False}
+    return (loss, params, _digits(task)), keywords, (task.queries, measure)
+
+
+def fit(task: Task, model: nn.Module) -> Tensor:
+    arguments, keywords, asked = _problem(task, model)
+    return fgrad.influence.fit(*arguments, **keywords).scores(*asked)
+
+
+def ekfac_by_damping(task: Task, model: nn.Module) -> dict[float, Tensor]:
+    """By the multiple of the automatic damping."""
+    arguments, keywords, asked = _problem(task, model)
+    blocks = fgrad.curvature.ggn(*arguments, **keywords).ekfac()
+    with_blocks = functools.partial(fgrad.influence.fit, *arguments, curvature=blocks, **keywords)
+    auto = with_blocks()
+    others = {times: with_blocks(damping=times * auto.damping) for times in DAMPING_MULTIPLES}
+    return {times: fitted.scores(*asked) for times, fitted in ({1: auto} | others).items()}
 
 
 def kronfluence(task: Task, model: nn.Module) -> Tensor:

@@ -141,10 +141,9 @@ def test_the_step_up_inverts_a_mixture_of_the_sample_and_ekfac(monkeypatch):
     method = fitted.members[0].method
     chosen = sampled(method.training, range(4)).data.sampling.order
     sample = dense_ggn(logits, head, params, tuple(part[chosen] for part in data))
-    share = refined.share_of_blocks(4, 12)
+    share = 6 / (6 + 4)
     matrix = (1 - share) * sample + share * method.blocks.dense() + 0.05 * torch.eye(len(sample))
     g = gradients(loss, params, data)
-    assert 0 < share < 1
     assert_close(fitted.scores(first(data, 2)), g[:2] @ matrix.inverse() @ g.T / 12, 1e-6)
 
 

@@ -22,11 +22,6 @@ MOST_QUERIES = "refines"
 _WORTH = 2048
 
 
-def share_of_blocks(sampled: int, size: int) -> float:
-    worth = _WORTH * (1 - sampled / size)
-    return worth / (worth + sampled)
-
-
 def most_refined(method: Method) -> int:
     return int(method.state.get(MOST_QUERIES, 0)) if type(method) is Ekfac else 0
 
@@ -75,7 +70,7 @@ class Refined(Ekfac):
 
     def probe(self, queries: Gradients) -> Probe:
         blocks, sample = self.blocks, self._sample
-        share = share_of_blocks(sample.size, self.matrix.size)
+        share = _WORTH / (_WORTH + sample.size)
 
         def multiply(rotated: Tensor) -> Tensor:
             sampled = blocks.enter(sample.multiply(blocks.leave(rotated))).mul_(1 - share)
