@@ -18,6 +18,7 @@ from fgrad.influence import Fitted, evaluate
 RESAMPLES = 1000
 FLIPPED = 0.1
 KRONFLUENCE_DAMPINGS = (1e-3, 3e-3, 1e-2, 3e-2, 1e-1, 3e-1)
+DAMPING_MULTIPLES = (0.3, 3, 10)  # of fgrad's automatic one
 DATTRI_DAMPING = 1e-2
 
 NOT_RUN = Failure("not run", "left out for its time")
@@ -45,8 +46,17 @@ def quality(choice: Choice) -> None:
     def judge(task: Task, fitted: Fitted) -> evaluate.Estimate:
         return task.lds(fitted.scores(task.queries, task.measure), RESAMPLES)
 
+    def at_best_damping(task: Task) -> str:
+        auto = methods.single()(task)
+        found = {1: judge(task, auto)}
+        found |= {n: judge(task, methods.single(damping=n * auto.damping)(task)) for n in DAMPING_MULTIPLES}
+        best = max(found, key=lambda times: found[times].value)
+        return f"{found[best]} at {best:g} times"
+
     def rows() -> Iterator[list[Cell]]:
         yield from _fgrad_rows(choice.methods, tasks, judge, methods.LDS_TARGETS)
+        if "defaults" in choice.methods:
+            yield ["fgrad, defaults at the best damping in hindsight", *map(at_best_damping, tasks)]
         if choice.peers:
             yield from _kronfluence_rows(tasks)
             for name, score in {
