@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
+import functools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
@@ -20,6 +22,7 @@ from fgrad._dataset.randomness import private_draws
 from fgrad._dataset.slicing import as_rows
 from fgrad.errors import tolerating
 from fgrad.per_example.examples import Examples
+from fgrad.tree.display import quoted
 
 # For each path, the number of axes, or the type of an object.
 Look = dict[str, Any]
@@ -42,6 +45,16 @@ def _look(args: tuple[Any, ...]) -> Look:
     return {path: _rank(leaf) for path, leaf in found}
 
 
+class Collators(NamedTuple):
+    """A collate function for the loss, and another for the queries of a measure."""
+
+    of_loss: Callable[[Any], Any]
+    of_measure: Callable[[Any], Any]
+
+    def __call__(self, rows: Any) -> Any:
+        return self.of_loss(rows)
+
+
 @dataclass
 class Template:
     """`batch` is one of the training data. Of a loader, `item` holds one that the dataset gave."""
@@ -56,11 +69,19 @@ class Template:
         """In a form that says how it is batched."""
         if isinstance(source, (DataLoader, IterableDataset)):
             return source
+        if has_measure and isinstance(self.collate, Collators):
+            return dataclasses.replace(self, collate=self.collate.of_measure).completed(source, role, True)
+        if not has_measure:
+            self._refuse_texts(source, role)
         is_object = bool(self.item) and type(source) is type(self.item[0])
         if (forms.is_dataset(source) and not is_object) or forms.is_list_of_rows(source):
             return self._of_rows(source, role, has_measure)
         if (rows := self._of_columns(source)) and self.batch.tensors:
-            return self._loader(list(map(self._trimmed, rows)))
+            if not self._is_item(rows[0]):
+                return self._of_rows(rows, role, has_measure)
+            return self._loader(_Trimmed(rows, self._trimmed))
+        if self._lacks_columns(source) and any(map(forms.is_numbers, source.values())):
+            return self._of_rows([source], role, has_measure)
         try:
             args = forms.without_pandas(as_arguments(source), role, self.in_axes)
         except ValueError:  # in_axes may fit only what is collated
@@ -96,8 +117,36 @@ class Template:
         """A Trainer removes the columns that its model does not take."""
         item = self.item[0]
         if isinstance(row, Mapping) and isinstance(item, Mapping) and set(row) > set(item):
-            return {name: row[name] for name in item}
+            return self._in_common(row)
         return row
+
+    def _in_common(self, row: Mapping[str, Any]) -> dict[str, Any]:
+        """Only the columns of an item. Any other that a batch has must not contradict the collator's."""
+        kept = {name: row[name] for name in self.item[0] if name in row}
+        if self.collate and (own := [name for name in row if name in self._columns and name not in kept]):
+            with private_draws("the dataset"):
+                made = self.collate([dict(kept)])
+            if replaced := [name for name in own if _contradicts(row[name], made.get(name))]:
+                raise ValueError(
+                    f"A row has its own {quoted(replaced)}, which the training data get from their collator, "
+                    "with other values. To keep yours, pass DataLoader(rows, batch_size, collate_fn=...) "
+                    "with a collator that pads them, such as DataCollatorForSeq2Seq."
+                )
+        return kept
+
+    @functools.cached_property
+    def _columns(self) -> list[str]:
+        """Of a batch, if that is one mapping."""
+        whole = self.batch.whole()
+        return list(whole[0]) if len(whole) == 1 and isinstance(whole[0], Mapping) else []
+
+    def _refuse_texts(self, source: Any, role: str) -> None:
+        first = source[0] if isinstance(source, list) and source else source
+        if isinstance(first, str) and self._columns and self.item and isinstance(self.item[0], Mapping):
+            raise TypeError(
+                f"{role} holds plain text, but a row of the training data has {quoted(list(self.item[0]))}. "
+                "Prepare each text as those were, as with [tokenizer(text) for text in texts]."
+            )
 
     def _loader(self, rows: Any) -> DataLoader[Any]:
         return DataLoader(rows, self.batch_size or forms.DEFAULT_BATCH_SIZE, collate_fn=self.collate)
@@ -109,9 +158,12 @@ class Template:
             if self._is_item(source[0]):
                 keeps_form = self.collate is default_collate or self._suits_default(source, has_measure)
                 return source if keeps_form else self._loader(_Trimmed(source, self._trimmed))
-            if not has_measure and self._lacks_columns(source[0]):
-                item = self.item[0]
-                return self._loader(_Trimmed(source, lambda row: {n: row[n] for n in item if n in row}))
+            if self._lacks_columns(source[0]):
+                if not has_measure:
+                    return self._loader(_Trimmed(source, self._in_common))
+                if _are_ragged(source):  # a measure gets them as they are, so one at a time
+                    form = forms.plain_form(source, role, self.in_axes, None)
+                    return DataLoader(source, 1, collate_fn=cast(DataLoader[Any], form).collate_fn)
         if isinstance(source, list) and _look(as_arguments(source[0])) == _look(self.batch.whole()):
             raise TypeError(
                 f"{role} is a list of what look like batches. Pass DataLoader({role}, batch_size=None), or a "
@@ -144,6 +196,8 @@ class Template:
         if len({len(column) for column in source.values()}) != 1:
             return []
         rows = [dict(zip(source, values, strict=True)) for values in zip(*source.values(), strict=True)]
+        if rows and self._lacks_columns(rows[0]) and any(map(forms.is_numbers, rows[0].values())):
+            return rows
         return rows if rows and self._is_item(rows[0]) else []
 
     def _as_batch(self, args: tuple[Any, ...], look: Look) -> tuple[Any, ...] | None:
@@ -200,6 +254,23 @@ class Template:
                 f"{role} looks like a batch from the collate_fn of the data, whose rows are not its "
                 "examples. Pass a list of the dataset's rows, or a DataLoader."
             )
+
+
+def _are_ragged(rows: Any) -> bool:
+    lengths = (
+        [len(value) for value in rows[n].values() if forms.is_numbers(value)] for n in range(len(rows))
+    )
+    first = next(lengths)
+    return any(other != first for other in lengths)
+
+
+def _contradicts(own: Any, made: Any) -> bool:
+    """`made` is a batch of one, padded at either end. Its negative entries, as labels, count for nothing."""
+    if not (isinstance(made, Tensor) and made.ndim == 2 and _rank(own) == 1):
+        return False
+    own, row = torch.as_tensor(own, device=made.device), made[0]
+    windows = row[: len(own)], row[-len(own) :]
+    return all(len(window) != len(own) or ((window >= 0) & (window != own)).any() for window in windows)
 
 
 class _Trimmed:

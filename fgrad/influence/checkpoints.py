@@ -2,22 +2,25 @@
 
 from __future__ import annotations
 
+import itertools
 import json
+import math
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.optim.lr_scheduler import LambdaLR
 
 from fgrad._factors.terms import wide
 from fgrad._torch import trainer as private
-from fgrad.errors import ChangedError, summary
+from fgrad.errors import ChangedError, summary, tolerating
 from fgrad.influence.from_trainer import TrainerLoss
-from fgrad.influence.trainers import optimizer_of
+from fgrad.influence.trainers import optimizer_of, stand_in
 from fgrad.io.errors import StorageError, naming
 from fgrad.io.foreign import read_checkpoint
 from fgrad.nn.functional import loader_of
@@ -42,11 +45,18 @@ def find_checkpoints(paths: Sequence[Any]) -> list[Checkpoint]:
                 'such as "checkpoint-500". Train with a save_strategy of "epoch" or "steps".'
             )
         own = [Checkpoint(path / name) for name in names] or [Checkpoint(path)]
-        found += sorted(own, key=lambda checkpoint: checkpoint.step)
+        own.sort(key=lambda checkpoint: checkpoint.step)
+        for before, after in itertools.pairwise(own):
+            if any(after.losses.get(step) != loss for step, loss in before.losses.items()):
+                raise ValueError(
+                    f"{before.path.name} and {after.path.name} in {path} have logged other losses for the "
+                    "same steps, so they are of different runs. Pass a list of the folders that you mean."
+                )
+        found += own
     return found
 
 
-def mean_rates(checkpoints: Sequence[Checkpoint]) -> list[float]:
+def mean_rates(checkpoints: Sequence[Checkpoint], trainer: Any) -> list[float]:
     """Of the steps since the checkpoint before. A stored rate is the next step's, and 0 at the end."""
 
     def mean(own: Checkpoint) -> float:
@@ -56,14 +66,34 @@ def mean_rates(checkpoints: Sequence[Checkpoint]) -> list[float]:
             raise ValueError(
                 f"{own.path} has no learning rate, in {_SCHEDULER} or in its log. Pass learning_rates."
             )
+        start = max((checkpoint.step for checkpoint in earlier), default=0)
+        since = range(start, max(own.step, 1))
+        if schedule := _schedule(trainer, own, known):
+            return math.fsum(map(schedule, since)) / len(since)
         steps = sorted(known)
         rates = [known[step] for step in steps]
         if steps[0] and own.base_rates:  # the first step had the full rate, unless there was a warm-up
             steps, rates = [0, *steps], [0.0 if rates[0] < max(rates) else own.base_rates[0], *rates]
-        start = max((checkpoint.step for checkpoint in earlier), default=0)
-        return float(np.interp(np.arange(start, max(own.step, 1)), steps, rates).mean())
+        return float(np.interp(since, steps, rates).mean())
 
     return list(map(mean, checkpoints))
+
+
+def _schedule(
+    trainer: Any, checkpoint: Checkpoint, known: Mapping[int, float]
+) -> Callable[[int], float] | None:
+    """The Trainer's rate for each step, if it agrees with all that the folders have. They lack a warm-up."""
+    base = (checkpoint.base_rates or [trainer.args.learning_rate])[0]
+    twin = stand_in(trainer, trainer.model)
+    twin.optimizer = torch.optim.SGD([torch.zeros((), device="cpu")], base)
+    with tolerating():  # a subclass may need its own optimizer
+        if twin.lr_scheduler is None:
+            twin.create_scheduler(checkpoint.max_steps, twin.optimizer)
+        if isinstance(twin.lr_scheduler, LambdaLR):
+            factor = twin.lr_scheduler.lr_lambdas[0]
+            if all(math.isclose(base * factor(n), rate, abs_tol=1e-9 * base) for n, rate in known.items()):
+                return lambda step: base * factor(step)
+    return None
 
 
 class Checkpoint:
@@ -78,7 +108,8 @@ class Checkpoint:
         schedule = read_checkpoint(path / _SCHEDULER) if (path / _SCHEDULER).exists() else {}
         try:
             state = json.loads(text)
-            self.step = int(state["global_step"])
+            self.step, self.max_steps = int(state["global_step"]), int(state["max_steps"])
+            self.losses = {log["step"]: repr(log["loss"]) for log in state["log_history"] if "loss" in log}
             logs = (log for log in state["log_history"] if log.get("learning_rate") is not None)
             self.rates = {int(log["step"]) - 1: float(log["learning_rate"]) for log in logs}
             if schedule.get("_last_lr"):
@@ -91,6 +122,8 @@ class Checkpoint:
         """What the checkpoint has as the model does, such as the base of an adapter, is not held twice."""
         if _stamps(self.path) != self._stamps:
             raise ChangedError(f"{self.path} has changed since tracin was called. Call it again.")
+        if not any(name.endswith((".safetensors", "model.bin", "index.json")) for name in self._stamps):
+            raise StorageError(f"{self.path} has no weights. Pass a list of the other checkpoint folders.")
         model, source = loss.compute.trainer.model, self.path
         fixed = {name: p.detach() for name, p in model.named_parameters() if not p.requires_grad}
         fixed |= dict(model.named_buffers())
@@ -112,8 +145,9 @@ class Checkpoint:
         groups, selected = _groups(loss.compute.trainer), loader_of(loss.apply).trainable
         if absent := sorted(selected.difference(*groups)):
             raise ValueError(
-                f"The optimizer does not train {quoted(absent)}, so they have no moments and no rate. Select "
-                "only parameters that train, or pass adam=False."
+                f"The optimizer does not train {quoted(absent)}, so they have no moments and no rate. Let "
+                "the same parameters require grad as in the training (for peft, load with is_trainable=True) "
+                "and select only those, or pass adam=False."
             )
         if len(self.base_rates) not in (0, len(groups)):
             raise self._mismatch(f"it has {len(self.base_rates)} groups, and the Trainer {len(groups)}")

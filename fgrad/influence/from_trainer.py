@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import copy
+import functools
 import importlib
-from collections.abc import Container, Mapping
+import itertools
+from collections.abc import Callable, Container, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -13,6 +15,7 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader, IterableDataset
 
 from fgrad._dataset.randomness import private_draws
+from fgrad._dataset.rows import Collators
 from fgrad._factors.terms import wide
 from fgrad._objects.parts import Sealed
 from fgrad._torch import trainer as private
@@ -23,6 +26,8 @@ from fgrad.nn.functional import Apply, make_functional
 from fgrad.nn.inventory import State
 from fgrad.tree.filters import FilterLike
 from fgrad.tree.parts import merge
+
+_SAMPLE = 256  # rows, among which to find a short and a long one
 
 
 def from_trainer(
@@ -55,6 +60,8 @@ def from_trainer(
     data = _loader(twin)
     _check_own_methods(twin, data)
     loss = TrainerLoss(apply.using(train=False), frozen, _Compute(twin))
+    if getattr(getattr(twin.data_collator, "tokenizer", None), "padding_side", None) == "left":
+        data.collate_fn = _without_effect_of_padding(twin, functools.partial(loss, params), data)
     return loss, {name: tensor.clone() for name, tensor in params.items()}, data
 
 
@@ -139,6 +146,34 @@ def _loader(trainer: Any) -> DataLoader[Any]:
     if columns is not None and not isinstance(loader.dataset, IterableDataset):
         vars(loader)["dataset"] = _Columns(loader.dataset, columns)
     return loader
+
+
+def _without_effect_of_padding(trainer: Any, loss: Callable[[Any], Tensor], data: DataLoader[Any]) -> Any:
+    """The collate function, which pads on the right if only that leaves a text's loss as it is alone.
+
+    On the left, padding predicts the first token, and shifts learnt positions. A measure still gets it there,
+    since it may read the last position.
+    """
+    twin = copy.copy(trainer)
+    twin.data_collator = collator = copy.copy(twin.data_collator)
+    collator.tokenizer = copy.copy(collator.tokenizer)
+    collator.tokenizer.padding_side = "right"
+    left, right = data.collate_fn, _loader(twin).collate_fn
+
+    def of_first(collate: Callable[[Any], Any], rows: list[Any]) -> float:
+        draws.seed(0)
+        batch = private.on_device(trainer, dict(collate(copy.deepcopy(rows))))
+        return float(loss({name: x[:1] if isinstance(x, Tensor) else x for name, x in batch.items()}))
+
+    dataset: Any = data.dataset
+    with private_draws("the dataset") as draws, torch.no_grad(), tolerating():
+        is_stream = isinstance(dataset, IterableDataset)
+        every = dataset if is_stream else (dataset[index] for index in range(len(dataset)))
+        short, *_, long = sorted(itertools.islice(every, _SAMPLE), key=lambda row: len(row["input_ids"]))
+        effects = [abs(of_first(side, [short, long]) - of_first(side, [short])) for side in (left, right)]
+        if effects[0] > 10 * effects[1]:
+            return Collators(right, left)
+    return left
 
 
 class _Columns:

@@ -72,7 +72,8 @@ class Column:
     def __init__(self, name: str, source: Any, tokenizer: Any) -> None:
         source = source.dataset if isinstance(source, DataLoader) else source
         is_arguments = isinstance(source, tuple) and any(getattr(part, "ndim", 0) > 1 for part in source)
-        if isinstance(source, Mapping) or is_arguments:
+        is_by_index = isinstance(source, Mapping) and set(source) == set(range(len(source)))
+        if (isinstance(source, Mapping) and not is_by_index) or is_arguments:
             source = _Rows(source)
         if not (hasattr(source, "__getitem__") and hasattr(source, "__len__")):
             raise TypeError(
@@ -92,8 +93,11 @@ class Column:
             return [self._value(self._entries[index]) for index in indices]
 
     def _value(self, entry: Any) -> Any:
+        entry = entry.to_dict() if hasattr(entry, "iloc") else entry  # a row of a DataFrame
         if (ids := ids_in(entry)) is not None and self._tokenizer is not None:
             return decoded(entry, self._tokenizer)
+        if isinstance(entry, Mapping) and isinstance(entry.get("text"), str):
+            return entry["text"]
         if ids is not None and self._name in ("texts", "queries"):
             raise TypeError(f"{self._name} holds token ids. Pass tokenizer=, or a column with the texts.")
         return entry.tolist() if isinstance(entry, (Tensor, np.ndarray, np.generic)) else entry

@@ -17,8 +17,10 @@ from fgrad._dataset.sampling import Sampling
 from fgrad._dataset.training import Training
 from fgrad._factors.leaf import LeafGrads
 from fgrad._factors.terms import Dense
+from fgrad._torch.devices import autocast_settings, under_autocast, without_autocast
 from fgrad.influence.checkpoints import Checkpoint
 from fgrad.influence.fitted import Fitted
+from fgrad.influence.likeness import for_likeness
 from fgrad.influence.members import Member
 from fgrad.influence.methods.base import Embed, Method, Plain, Probe, Project
 from fgrad.influence.methods.inverse import in_pieces
@@ -72,6 +74,7 @@ class Traced(Fitted):
     ) -> None:
         self._read, self._checkpoints, self._rates = read, checkpoints, rates
         self._held: dict[int, Member] = {}
+        self._autocast, self._is_likeness = autocast_settings(), False
         self._others: list[Any] = []  # the data that `on` was given
         self._keeps_all = sum(checkpoint.nbytes for checkpoint in checkpoints) <= KEPT_BYTES
         self._member(0)  # so that errors show at once
@@ -81,9 +84,13 @@ class Traced(Fitted):
             if self._held and not self._keeps_all:
                 self._held.clear()
                 gc.collect()  # a fit refers to itself
-            self._held[number] = self._read(self._checkpoints[number])._replace(weight=self._rates[number])
-        member = self._held[number]
-        return Fitted([member]).on(self._others[0]).members[0] if self._others else member
+            with without_autocast(), under_autocast(self._autocast):  # as at the call of tracin
+                self._held[number] = self._read(self._checkpoints[number])
+        member = self._held[number]._replace(weight=self._rates[number])
+        member = Fitted([member]).on(self._others[0]).members[0] if self._others else member
+        if self._is_likeness:
+            return for_likeness(member, member.weight / (sum(map(abs, self._rates)) or 1.0))
+        return member
 
     @property
     def _any(self) -> Member:
@@ -129,6 +136,11 @@ class Traced(Fitted):
         other._length()  # so that errors show at once
         return other
 
+    def likeness(self) -> Fitted:
+        other = copy.copy(self)
+        other._is_likeness = True
+        return other
+
     def save(self, path: Any) -> None:
         raise TypeError("All that tracin needs is in the checkpoint folders. Call it again on those.")
 
@@ -148,6 +160,7 @@ class Traced(Fitted):
     def _table(self) -> Table:
         parameters = counted(self._first.space.size, "parameter")
         title = f"TracIn({counted(len(self._rates), 'checkpoint')}, {self._first.describe()}, {parameters})"
+        title += ".likeness()" * self._is_likeness
         rows = [(c.path.name, f"{rate:.3g}") for c, rate in zip(self._checkpoints, self._rates, strict=True)]
         footer = "Each product divides by the root of Adam's second moments" * (self.method == "adam")
         return Table(title, ("checkpoint", "learning rate"), rows, footer)

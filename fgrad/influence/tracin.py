@@ -79,7 +79,9 @@ def tracin(
             "pass a list with params for each checkpoint, such as apply.from_state_dict(folder)[0]."
         )
     folders = find_checkpoints([first, *given])
-    rates = mean_rates(folders) if learning_rates is None else _rates(learning_rates, len(folders))
+    if learning_rates is None:
+        learning_rates = mean_rates(folders, loss.compute.trainer)
+    rates = _rates(learning_rates, len(folders))
     return Traced(
         functools.partial(_member, dot, loss, data, _uses_moments(folders, adam), adam), folders, rates
     )

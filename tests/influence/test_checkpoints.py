@@ -76,6 +76,27 @@ def test_an_adapter_with_a_warm_up_and_a_trainer_that_never_trained(tmp_path):
     found = run.traced(sorted(tmp_path.glob("checkpoint-*")))
     assert_close(found.scores(run.queries), expected)
 
+    state = tmp_path / "checkpoint-4" / "trainer_state.json"
+    state.write_text(state.read_text().replace('"loss": ', '"loss": 1'))
+    with pytest.raises(ValueError, match="different runs"):
+        run.traced()
+
+
+def test_a_warm_up_that_no_log_shows(tmp_path):
+    schedule = {"warmup_steps": 2, "lr_scheduler_type": "cosine"}
+    run = Trained("lora", tmp_path, **schedule)
+    expected = run.truth()
+    assert_close(run.traced().scores(run.queries), expected)
+    run.trainer = trainer_for("lora", tmp_path, **schedule)
+    assert_close(run.traced().scores(run.queries), expected)
+    assert run.trainer.lr_scheduler is run.trainer.optimizer is None
+
+
+def test_all_checkpoints_have_the_autocast_of_the_call(run):
+    with torch.autocast("cpu"):
+        found = run.traced()
+    assert all(member.scored._autocast for member in found.members)
+
 
 def test_a_tuned_prompt(tmp_path):
     from peft import PromptTuningConfig, get_peft_model
@@ -125,6 +146,9 @@ def test_large_checkpoints_are_held_one_at_a_time(run, monkeypatch):
     assert_close(top.values, expected.topk(2).values)
     tokens = found.scores_by_token(run.queries, top, language.tokenizer())
     assert_close(tokens.scores - tokens.rest, top.values)
+    alike = found.likeness()
+    assert_close(alike.scores(run.queries), fgrad.influence.ensemble([found]).likeness().scores(run.queries))
+    assert len(alike._held) == 1
 
 
 def test_it_answers_all_that_a_fit_does(run, tmp_path):
@@ -162,6 +186,9 @@ def test_folders_that_do_not_fit_are_refused(run, tmp_path):
     with pytest.raises(ValueError, match="Pass learning_rates"):
         run.traced(last)
     assert run.traced(last, learning_rates=1.0).method == "dot"
+    (last / "model.safetensors").unlink()
+    with pytest.raises(fgrad.io.StorageError, match="no weights"):
+        run.traced(last, learning_rates=1.0)
     with pytest.raises(fgrad.io.StorageError, match="holds none"):
         run.traced(tmp_path)
     with pytest.raises(TypeError, match="from_trainer"):

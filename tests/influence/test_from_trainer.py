@@ -135,3 +135,64 @@ def test_queries_may_lack_columns_that_the_collator_fills_in(tmp_path):
     for row in trainer.train_dataset:
         row["attention_mask"] = [1] * len(row["labels"])
     assert_scores(trainer)
+
+
+def on_texts(folder, side="right", labelled=False, kind=None):
+    """With the collators of transformers, which make the mask, and the labels unless the rows have them."""
+    tokenizer = language.tokenizer()
+    tokenizer.padding_side = side
+    names = ["input_ids", "labels"][: 1 + labelled]
+    rows = [{name: row[name] for name in names} for row in language.rows(6, 0)]
+    collator = transformers.DataCollatorForLanguageModeling(tokenizer, mlm=False)
+    collator = transformers.DataCollatorForSeq2Seq(tokenizer) if labelled else collator
+    extras = {"train_dataset": rows, "eval_dataset": rows[:3], "data_collator": collator}
+    return trainer_for("causal", folder, kind, extras)
+
+
+def test_padding_on_the_left_does_not_change_a_text(tmp_path):
+    trainer = on_texts(tmp_path, "left")
+    assert_scores(trainer)
+    assert trainer.data_collator.tokenizer.padding_side == "left"
+    loss, params, data = from_trainer(trainer)
+    fitted, queries = fit(loss, params, data, method="dot"), trainer.eval_dataset
+    top = fitted.top_k(queries, 2)
+    assert_close(fitted.scores_by_token(queries, top, language.tokenizer()).scores, top.values)
+
+    def last(params, inputs):
+        return loss.outputs(params, inputs).logits[:, -1, 4].sum()
+
+    assert_close(fitted.scores(queries, last), fitted.scores(trainer.data_collator(queries), last))
+
+
+def test_a_loss_that_reads_the_last_position_keeps_its_padding_on_the_left(tmp_path):
+    class Last(transformers.Trainer):
+        def compute_loss(self, model, inputs, **_):
+            positions = (inputs["attention_mask"].cumsum(1) - 1).clamp(min=0)
+            return model(**inputs, position_ids=positions).logits[:, -1, 4].mean()
+
+    *_, data = from_trainer(on_texts(tmp_path, "left", kind=Last))
+    assert next(iter(data))["attention_mask"][:, -1].all()
+
+
+def test_columns_of_a_query_are_not_replaced_in_silence(tmp_path):
+    fitted, ids = fit(*from_trainer(on_texts(tmp_path)), method="dot"), [1, 2, 3, 4]
+    same = {"input_ids": ids, "labels": ids, "attention_mask": [1] * 4}
+    assert_close(fitted.scores([same]), fitted.scores({"input_ids": ids}))
+    for name, own in {"labels": [-100, -100, 3, 4], "attention_mask": [0, 1, 1, 1]}.items():
+        with pytest.raises(ValueError, match=f'its own "{name}"'):
+            fitted.scores([same, same | {name: own}])
+    with pytest.raises(TypeError, match="plain text"):
+        fitted.scores(["the sky is blue"])
+
+
+def test_the_queries_of_a_measure_need_no_labels(tmp_path):
+    loss, params, data = from_trainer(on_texts(tmp_path, labelled=True))
+    fitted, texts = fit(loss, params, data, method="dot"), [[1, 2, 3], [5, 3]]
+
+    def last(params, inputs):
+        return loss.outputs(params, inputs).logits[:, -1, 4].sum()
+
+    expected = torch.cat([fitted.scores({"input_ids": torch.tensor([ids])}, last) for ids in texts])
+    assert_close(fitted.scores([{"input_ids": ids} for ids in texts], last), expected)
+    assert_close(fitted.scores({"input_ids": texts}, last), expected)
+    assert_close(fitted.scores({"input_ids": texts[0]}, last), expected[:1])

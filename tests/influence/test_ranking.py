@@ -92,3 +92,12 @@ def test_many_long_results_fit_on_a_screen():
 def test_bad_arguments(error, message, arguments):
     with pytest.raises(error, match=message):
         TOP.table(**arguments)
+
+
+def test_texts_by_index_and_in_a_column_of_that_name():
+    pandas = pytest.importorskip("pandas")
+    rows = [{"input_ids": ids, "text": text} for ids, text in zip(LISTS, TEXTS, strict=True)]
+    frame = pandas.DataFrame(rows, index=[7, 8, 9])
+    tables = [TOP.table(texts) for texts in (dict(enumerate(TEXTS)), rows, frame)]
+    for table in *tables, TOP.table(frame[["input_ids"]], tokenizer=tokenizer()):
+        assert table.to_pandas()["text"].tolist() == [TEXTS[n] for n in (2, 0, 1, 2)]
