@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import dataclasses
 import functools
 from collections.abc import Callable, Mapping
@@ -46,7 +47,7 @@ def _look(args: tuple[Any, ...]) -> Look:
 
 
 class Collators(NamedTuple):
-    """A collate function for the loss, and another for the queries of a measure."""
+    """A collate function for the loss, and one that gets each query of a measure alone."""
 
     of_loss: Callable[[Any], Any]
     of_measure: Callable[[Any], Any]
@@ -64,13 +65,16 @@ class Template:
     item: list[Any]
     collate: Callable[[Any], Any] | None
     batch_size: int | None
+    reads_singly: bool = False
 
     def completed(self, source: Any, role: str, has_measure: bool) -> Any:
         """In a form that says how it is batched."""
         if isinstance(source, (DataLoader, IterableDataset)):
             return source
         if has_measure and isinstance(self.collate, Collators):
-            return dataclasses.replace(self, collate=self.collate.of_measure).completed(source, role, True)
+            # Among longer ones, the last position of a query would be padding.
+            other = dataclasses.replace(self, collate=self.collate.of_measure, reads_singly=True)
+            return other.completed(source, role, has_measure)
         if not has_measure:
             self._refuse_texts(source, role)
         is_object = bool(self.item) and type(source) is type(self.item[0])
@@ -124,8 +128,9 @@ class Template:
         """Only the columns of an item. Any other that a batch has must not contradict the collator's."""
         kept = {name: row[name] for name in self.item[0] if name in row}
         if self.collate and (own := [name for name in row if name in self._columns and name not in kept]):
-            with private_draws("the dataset"):
-                made = self.collate([dict(kept)])
+            made: Any = {}
+            with private_draws("the dataset"), tolerating():  # it may need several examples
+                (made,) = as_arguments(self.collate([dict(kept)]))
             if replaced := [name for name in own if _contradicts(row[name], made.get(name))]:
                 raise ValueError(
                     f"A row has its own {quoted(replaced)}, which the training data get from their collator, "
@@ -149,6 +154,8 @@ class Template:
             )
 
     def _loader(self, rows: Any) -> DataLoader[Any]:
+        if self.reads_singly:
+            return _singly(rows, self.collate)
         return DataLoader(rows, self.batch_size or forms.DEFAULT_BATCH_SIZE, collate_fn=self.collate)
 
     def _of_rows(self, source: Any, role: str, has_measure: bool) -> Any:
@@ -163,7 +170,7 @@ class Template:
                     return self._loader(_Trimmed(source, self._in_common))
                 if _are_ragged(source):  # a measure gets them as they are, so one at a time
                     form = forms.plain_form(source, role, self.in_axes, None)
-                    return DataLoader(source, 1, collate_fn=cast(DataLoader[Any], form).collate_fn)
+                    return _singly(source, cast(DataLoader[Any], form).collate_fn)
         if isinstance(source, list) and _look(as_arguments(source[0])) == _look(self.batch.whole()):
             raise TypeError(
                 f"{role} is a list of what look like batches. Pass DataLoader({role}, batch_size=None), or a "
@@ -256,6 +263,11 @@ class Template:
             )
 
 
+def _singly(rows: Any, collate: Any) -> DataLoader[Any]:
+    """As ready-made batches, which no `batch_size` joins."""
+    return DataLoader(_Trimmed(rows, lambda row: [row]), None, collate_fn=collate)
+
+
 def _are_ragged(rows: Any) -> bool:
     lengths = (
         [len(value) for value in rows[n].values() if forms.is_numbers(value)] for n in range(len(rows))
@@ -266,9 +278,10 @@ def _are_ragged(rows: Any) -> bool:
 
 def _contradicts(own: Any, made: Any) -> bool:
     """`made` is a batch of one, padded at either end. Its negative entries, as labels, count for nothing."""
-    if not (isinstance(made, Tensor) and made.ndim == 2 and _rank(own) == 1):
+    is_numeric = isinstance(own, (Tensor, np.ndarray)) or forms.is_numbers(own)
+    if not (isinstance(made, Tensor) and made.ndim == 2 and is_numeric and _rank(own) == 1):
         return False
-    own, row = torch.as_tensor(own, device=made.device), made[0]
+    own, row = torch.as_tensor(copy.copy(own), device=made.device), made[0]
     windows = row[: len(own)], row[-len(own) :]
     return all(len(window) != len(own) or ((window >= 0) & (window != own)).any() for window in windows)
 

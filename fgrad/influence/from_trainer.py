@@ -60,8 +60,11 @@ def from_trainer(
     data = _loader(twin)
     _check_own_methods(twin, data)
     loss = TrainerLoss(apply.using(train=False), frozen, _Compute(twin))
+    collate = data.collate_fn
     if getattr(getattr(twin.data_collator, "tokenizer", None), "padding_side", None) == "left":
-        data.collate_fn = _without_effect_of_padding(twin, functools.partial(loss, params), data)
+        collate = _without_effect_of_padding(twin, functools.partial(loss, params), data)
+    if data.batch_sampler is not None:
+        data.collate_fn = Collators(collate, data.collate_fn)
     return loss, {name: tensor.clone() for name, tensor in params.items()}, data
 
 
@@ -151,8 +154,7 @@ def _loader(trainer: Any) -> DataLoader[Any]:
 def _without_effect_of_padding(trainer: Any, loss: Callable[[Any], Tensor], data: DataLoader[Any]) -> Any:
     """The collate function, which pads on the right if only that leaves a text's loss as it is alone.
 
-    On the left, padding predicts the first token, and shifts learnt positions. A measure still gets it there,
-    since it may read the last position.
+    On the left, padding predicts the first token, and shifts learnt positions.
     """
     twin = copy.copy(trainer)
     twin.data_collator = collator = copy.copy(twin.data_collator)
@@ -172,7 +174,7 @@ def _without_effect_of_padding(trainer: Any, loss: Callable[[Any], Tensor], data
         short, *_, long = sorted(itertools.islice(every, _SAMPLE), key=lambda row: len(row["input_ids"]))
         effects = [abs(of_first(side, [short, long]) - of_first(side, [short])) for side in (left, right)]
         if effects[0] > 10 * effects[1]:
-            return Collators(right, left)
+            return right
     return left
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import importlib
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -32,7 +33,7 @@ def is_padding(ids: Tensor, row: Any, tokenizer: Any) -> Tensor:
     """By the row's `attention_mask`, or else by the tokenizer's `pad_token_id`."""
     for part in row if isinstance(row, (tuple, list)) else [row]:
         if isinstance(part, Mapping) and "attention_mask" in part:
-            mask = torch.as_tensor(part["attention_mask"], device=ids.device).flatten()
+            mask = torch.as_tensor(copy.copy(part["attention_mask"]), device=ids.device).flatten()
             if len(mask) == len(ids):
                 return mask == 0
     pad = getattr(tokenizer, "pad_token_id", None)

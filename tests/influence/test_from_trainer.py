@@ -158,11 +158,6 @@ def test_padding_on_the_left_does_not_change_a_text(tmp_path):
     top = fitted.top_k(queries, 2)
     assert_close(fitted.scores_by_token(queries, top, language.tokenizer()).scores, top.values)
 
-    def last(params, inputs):
-        return loss.outputs(params, inputs).logits[:, -1, 4].sum()
-
-    assert_close(fitted.scores(queries, last), fitted.scores(trainer.data_collator(queries), last))
-
 
 def test_a_loss_that_reads_the_last_position_keeps_its_padding_on_the_left(tmp_path):
     class Last(transformers.Trainer):
@@ -185,9 +180,10 @@ def test_columns_of_a_query_are_not_replaced_in_silence(tmp_path):
         fitted.scores(["the sky is blue"])
 
 
-def test_the_queries_of_a_measure_need_no_labels(tmp_path):
-    loss, params, data = from_trainer(on_texts(tmp_path, labelled=True))
-    fitted, texts = fit(loss, params, data, method="dot"), [[1, 2, 3], [5, 3]]
+@pytest.mark.parametrize(("side", "labelled"), [("right", True), ("right", False), ("left", False)])
+def test_the_queries_of_a_measure_get_no_padding_and_need_no_labels(side, labelled, tmp_path):
+    loss, params, data = from_trainer(on_texts(tmp_path, side, labelled))
+    fitted, texts = fit(loss, params, data, method="dot", batch_size=3), [[1, 2, 3], [5, 3]]
 
     def last(params, inputs):
         return loss.outputs(params, inputs).logits[:, -1, 4].sum()
@@ -196,3 +192,6 @@ def test_the_queries_of_a_measure_need_no_labels(tmp_path):
     assert_close(fitted.scores([{"input_ids": ids} for ids in texts], last), expected)
     assert_close(fitted.scores({"input_ids": texts}, last), expected)
     assert_close(fitted.scores({"input_ids": texts[0]}, last), expected[:1])
+    assert_close(fitted.scores({"input_ids": texts}, last, reduction="mean"), expected.mean(0, True))
+    found = fitted.scores_by_token({"input_ids": texts}, [0], language.tokenizer(), last, of="query")
+    assert_close(found.scores - found.rest, expected[:, :1])
