@@ -8,7 +8,7 @@ import dataclasses
 import functools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple, cast
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -46,7 +46,8 @@ def _look(args: tuple[Any, ...]) -> Look:
     return {path: _rank(leaf) for path, leaf in found}
 
 
-class Collators(NamedTuple):
+@dataclass(frozen=True)
+class Collators:
     """A collate function for the loss, and one that gets each query of a measure alone."""
 
     of_loss: Callable[[Any], Any]
@@ -265,7 +266,8 @@ class Template:
 
 def _singly(rows: Any, collate: Any) -> DataLoader[Any]:
     """As ready-made batches, which no `batch_size` joins."""
-    return DataLoader(_Trimmed(rows, lambda row: [row]), None, collate_fn=collate)
+    batches: Any = _Trimmed(rows, lambda row: [row])
+    return DataLoader(batches, None, collate_fn=collate)
 
 
 def _are_ragged(rows: Any) -> bool:
