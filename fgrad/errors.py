@@ -147,6 +147,15 @@ def relays(function: F) -> F:
 
 
 @contextlib.contextmanager
+def unless_out_of_memory() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        if not is_out_of_memory(error):
+            raise
+
+
+@contextlib.contextmanager
 def tolerating() -> Iterator[None]:
     """For an attempt that may fail on the user's code. Running out of memory and fgrad's bugs get through."""
     try:

@@ -103,11 +103,13 @@ def halving(call: Callable[[], T]) -> T:
         return call()
     with groups.retrying() as group, contextlib.ExitStack() as stack:
         stack.callback(vars(_attempt).clear)
+        undoing = stack.enter_context(contextlib.ExitStack())  # a call that fails anyway teaches nothing
         while True:
             _attempt.held, _attempt.advice = {}, None
             try:
                 result = call()
                 group().barrier()  # another rank may yet run out
+                undoing.pop_all()
                 return result
             except Exception as error:
                 if not groups.is_retried(error):
@@ -115,13 +117,14 @@ def halving(call: Callable[[], T]) -> T:
                 traceback.clear_frames(error.__traceback__)
                 gc.collect()
                 pages.release()
-                _halve(group(), error)
+                _halve(group(), error, undoing)
 
 
-def _halve(group: Group, error: Exception) -> None:
+def _halve(group: Group, error: Exception, undoing: contextlib.ExitStack) -> None:
     largest = max(((half, key) for key, half in (_attempt.held or {}).items()), default=(0, None))
     for (half, key), reason in group.ran_out(error, (largest, summary(error))):
         if half and key and (caps := _caps.get(key[0])):
+            undoing.callback(caps.update, dict(caps))
             caps[key[1]] = min(caps[key[1]], half)
         elif not half and _attempt.advice is None:
             raise error

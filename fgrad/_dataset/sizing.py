@@ -5,10 +5,9 @@ The data is always read in the same batches, which decide padding and digests. A
 
 from __future__ import annotations
 
-import contextlib
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -17,7 +16,7 @@ from fgrad._dataset.group import Group
 from fgrad._dataset.peak import Peak
 from fgrad._dataset.room import SMALLER_BATCHES, Room
 from fgrad._factors.memory import TooLargeError
-from fgrad.errors import is_out_of_memory
+from fgrad.errors import unless_out_of_memory
 from fgrad.per_example.engine import GradientPass
 from fgrad.per_example.examples import Examples
 
@@ -58,6 +57,19 @@ class Sizing:
         if not self._known:
             self._measure(sample)
         self._known = group.gather(self._known)[0]
+
+    def of_another(self, run: GradientPass) -> Sizing:
+        """For a measure, which starts from what the loss takes."""
+        other = Sizing(run, self.room, self._device)
+        other._known = dict(self._known)
+        return other
+
+    def for_values(self, examples: Examples, is_own: bool, run: Callable[[Examples], object]) -> Cut:
+        """As many as can go through `run`, which takes no gradients."""
+        pair = self._placed(examples.part(range(min(examples.size, 2))))
+        each = max(Peak(lambda: run(pair), self.room).most // 2, 1)
+        wanted = min(examples.size * each, math.inf if is_own else 2 * WORKING_BYTES)
+        return Cut(max(int(self.room.granted("batch", wanted, 0.8) // each), 2), each, 2)
 
     def cut(self, examples: Examples, is_own: bool, is_check: bool = False) -> Cut:
         """`is_own` if the user chose the batches. A check looks for interaction, and takes few gradients."""
@@ -124,24 +136,17 @@ class Sizing:
 
         one = peak(1)
         each = one.most
+        if self._known and len(sizes) == 1:  # it failed part of the way
+            return
         if each > _FEW_BYTES and self.room.has(2 * each):
             # Some of it may not grow with the batch, such as the gradient of a penalty.
-            with _unless_out_of_memory():
+            with unless_out_of_memory():
                 two = peak(2)
                 each = max(two.most - one.most, two.most * (two.total - one.total) // max(two.total, 1))
-        self._known[_length(examples)] = max(each, *sizes, 1)
+        self._known[_length(examples.part([0]))] = max(each, *sizes, 1)
 
 
 def _length(examples: Examples) -> int:
     """The numbers in an example."""
     pairs = zip(examples.tensors, examples.axes, strict=True)
     return max(sum(tensor.numel() for tensor, axis in pairs if axis is not None) // examples.size, 1)
-
-
-@contextlib.contextmanager
-def _unless_out_of_memory() -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:
-        if not is_out_of_memory(error):
-            raise

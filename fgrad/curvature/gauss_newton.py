@@ -27,7 +27,7 @@ from fgrad.curvature.penalty import Penalty
 from fgrad.curvature.products import first_that_works, hessian_of, jacobian_of
 from fgrad.curvature.solvers import Multiply
 from fgrad.curvature.squares import Columns, SumOfSquares
-from fgrad.errors import summary, tolerating, warn
+from fgrad.errors import summary, tolerating, unless_out_of_memory, warn
 from fgrad.tree.core import Tree
 from fgrad.tree.display import counted
 
@@ -43,7 +43,8 @@ class GaussNewton(SumOfSquares):
     def checked(cls, training: Training) -> Self:
         # The check does not depend on the loss's scale, so its pass can also weigh the examples.
         objective = training.objective
-        with objective.estimated(training) if objective.can_wait(training) else contextlib.nullcontext():
+        can_weigh = objective.can_wait(training) and not objective.is_one_call  # which spares that pass
+        with objective.estimated(training) if can_weigh else contextlib.nullcontext():
             matrix = cls(training)
             matrix.check_loss()
         return matrix
@@ -93,7 +94,7 @@ class GaussNewton(SumOfSquares):
     def has_quick_products(self) -> bool:
         """Whether they can take second derivatives, and need no gradient for each column."""
         works = False
-        with tolerating():
+        with unless_out_of_memory(), tolerating():
             self._by_second_derivatives(self.training.first())(self.space.noise(1))
             works = True
         return all(self.training.group.gather(works))

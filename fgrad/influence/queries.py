@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import copy
 import functools
 import itertools
 from collections.abc import Iterator, Sequence
@@ -48,7 +49,10 @@ def gradients_of(
     first = trainings[0]
     for room in dict.fromkeys([first.room, first.space.room]):
         room.agree(first.group)
-    cut = functools.partial(_cut, first, measure)  # one for all, so that their pieces are the same
+    sized = copy.copy(first)
+    if measure is not None and first.sizing:
+        sized.sizing = first.sizing.of_another(GradientPass(first.adopt(measure), first.params))
+    cut = functools.partial(_cut, sized, measure)  # one for all, so that their pieces are the same
 
     def of(training: Training) -> Iterator[Gradients]:
         completed = training.data.completed(queries, "queries", measure is not None)

@@ -231,3 +231,41 @@ def test_a_sum_of_queries_stays_in_factors(words):
     assert_close(fitted.scores(ids, reduction="mean"), expected.mean(0, keepdim=True))
     [[total]] = queries.gradients_of([fitted.members[0].scored], ids[:6], None, "sum")
     assert total.nbytes < 8 * total.space.size
+
+
+def waves(p, x):
+    """Takes far more memory for a gradient than for a value."""
+    hidden = x[..., None] * torch.linspace(-1, 1, 500)
+    for _ in range(8):
+        hidden = (hidden * p["scale"]).sin()
+    return hidden.mean(1)[:, :3]
+
+
+def test_an_interaction_that_pieces_are_too_small_for_is_found(free):
+    def worst_16(p, x, y):
+        return F.cross_entropy(waves(p, x), y, reduction="none").topk(min(16, len(y))).values.mean()
+
+    params, data = {"scale": torch.tensor(1.5)}, (torch.randn(32, 4), torch.arange(32) % 3)
+    free(3_000_000)
+    with pytest.raises(MemoryError, match="examples of a batch interact"):
+        fit(worst_16, params, data, method="dot", batch_size=32)
+
+
+def test_queries_for_a_measure_are_sized_by_the_measure(free):
+    params, data = {"scale": torch.tensor(1.5)}, (torch.randn(4, 4), torch.arange(4) % 3)
+    fitted = fit(lambda p, x, y: F.cross_entropy(waves(p, x), y), params, data, method="dot")
+    asked = torch.randn(8, 32), lambda p, x: waves(p, x).sum()
+    want = fitted.scores(*asked)
+    free(10_000_000)
+    assert_close(fitted.scores(*asked), want, 1e-4)
+
+
+def test_a_call_that_cannot_fit_leaves_the_batches_as_they_were(passes):
+    def too_large(*_):
+        raise MemoryError
+
+    fitted = fit(wide_loss, PARAMS, DATA, method="dot")
+    with pytest.raises(MemoryError):
+        fitted.scores(QUERIES, too_large)
+    fitted.self_influence()
+    assert passes[-1][1] == [len(DATA[0])]

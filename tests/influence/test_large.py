@@ -44,6 +44,14 @@ def first(data, count):
     return tuple(part[:count] for part in data)
 
 
+class _Stream(IterableDataset):
+    def __init__(self, data):
+        self.data = data
+
+    def __iter__(self):
+        return zip(*self.data, strict=True)
+
+
 @pytest.fixture
 def lean(monkeypatch):
     monkeypatch.setattr(kronecker, "_MAX_ENTRIES", 0)
@@ -161,6 +169,8 @@ def test_auto_steps_up_for_few_queries_also_once_stored(monkeypatch, tmp_path):
     assert_close(
         fgrad.influence.load(tmp_path / "fit", loss, params, data, batch_size=3).scores(few), want, 1e-6
     )
+    streamed = fgrad.influence.load(tmp_path / "fit", loss, params, DataLoader(_Stream(data), 4))
+    assert_close(streamed.scores(few), plain.scores(few), 1e-6)
 
 
 def test_the_step_up_gives_zero_for_a_query_without_a_gradient():
@@ -174,13 +184,8 @@ def test_the_step_up_gives_zero_for_a_query_without_a_gradient():
 
 def test_the_step_up_refuses_to_sample_a_stream():
     params, data = problem(6, 2)
-
-    class Stream(IterableDataset):
-        def __iter__(self):
-            return zip(*data, strict=True)
-
     with pytest.raises(ValueError, match="sample_size=6"):
-        fit(loss, params, DataLoader(Stream(), 2), method="ekfac_cg", sample_size=3)
+        fit(loss, params, DataLoader(_Stream(data), 2), method="ekfac_cg", sample_size=3)
 
 
 def test_samples_keep_weights_and_indices_and_read_lengths_that_do_not_mix():
@@ -229,3 +234,14 @@ def test_a_loss_that_is_one_cross_entropy_is_spared_passes_but_no_rare_term(chan
 def test_a_loss_without_a_penalty_takes_no_product_to_look_for_one():
     params, data = problem(4, 2)
     assert not fgrad.curvature.ggn(lambda *args: 2 * loss(*args), params, data)._matrix._outputs.has_penalty
+
+
+def test_one_cross_entropy_under_a_weighted_sampler_has_the_scores_of_any_other_loss():
+    params, data = problem(6, 2)
+    loader = DataLoader(list(zip(*data, strict=True)), 4, sampler=WeightedRandomSampler(range(1, 7), 6))
+    one, other = (
+        fit(each, params, loader, method="ekfac").scores(data)
+        for each in (loss, lambda *args: 1 * loss(*args))
+    )
+    assert other.any()
+    assert_close(one, other)

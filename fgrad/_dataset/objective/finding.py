@@ -20,6 +20,7 @@ from fgrad._dataset.objective.gates import Gates
 from fgrad._dataset.objective.search import Search
 from fgrad._dataset.objective.structure import Coupled, Weighted
 from fgrad._dataset.objective.weighted import WeightedObjective
+from fgrad._dataset.passes import Batch
 from fgrad._dataset.sizing import LEAST_SAMPLE
 from fgrad._dataset.training import Objective, Training
 from fgrad.per_example.values import keeping_example_axis, per_example_values
@@ -41,6 +42,7 @@ def find_objective(training: Training) -> None:
     pieces = (training.pieces(start, examples, data, cut(examples, data)) for start, examples in data)
     first = itertools.chain([few], (piece.examples for piece in itertools.chain.from_iterable(pieces)))
     search = Search(training.loss, params, first, training.is_low_precision)
+    _check_one_large_batch(training, search)
     # Ranks share the look for news. In the rare case that there is any, each needs all of it.
     own = training.batches("checking the loss", cut=cut)
     if training.group.size == 1:
@@ -61,6 +63,18 @@ def find_objective(training: Training) -> None:
     _note_one_call(training, search)
     if training.group.size > 1:
         identity.check_ranks_have_one_loss(training)
+
+
+def _check_one_large_batch(training: Training, search: Search) -> None:
+    """Pieces that are sized for gradients may be too small to interact, as when the 16 worst losses count."""
+    data, sizing = training.data, training.sizing
+    examples = next(iter(data))[1]
+    if sizing is None or search.is_inside_a_model or training.cut(examples, data, True).most >= examples.size:
+        return
+    cut = sizing.for_values(examples, data.has_own_batches, lambda few: search.glance(Batch(0, few)))
+    most = min(cut.most, examples.size)
+    training.room.hold("batch", most, cut.bytes_each, cut.least)
+    search.extend([training.moved(0, examples.part(range(most)))])
 
 
 def _note_one_call(training: Training, search: Search) -> None:

@@ -85,12 +85,17 @@ class Search:
             self._coverage |= first.coverage
             self._revise(first, is_first=True)
 
+    @property
+    def is_inside_a_model(self) -> bool:
+        """Whether the loss is one cross-entropy that a model returns."""
+        return all(sample.one_call and sample.one_call.is_in_model for sample in self._samples)
+
     def news(self, batches: Iterable[Batch]) -> Iterator[Sample]:
         """Those that the structure does not explain."""
         self.seen = 0, 0.0
         for batch in batches if self._samples and not isinstance(self.structure, Coupled) else ():
-            key = self._glance, len(self._samples), len(self._coverage), self._runs_models_once
-            is_explained, divisor = replayed(key, self._glance, batch, map_tensor_leaves, [self._loss])
+            key = self.glance, len(self._samples), len(self._coverage), self._runs_models_once
+            is_explained, divisor = replayed(key, self.glance, batch, map_tensor_leaves, [self._loss])
             size = batch.examples.size
             self.seen = self.seen[0] + size, self.seen[1] + float(divisor) / (1 if size > 1 else 2)
             if is_explained:
@@ -100,7 +105,7 @@ class Search:
             elif sample:
                 self._runs_models_once = False
 
-    def _glance(self, batch: Batch) -> list[Tensor]:
+    def glance(self, batch: Batch) -> list[Tensor]:
         """Whether the batch is explained, and its divisor. A replay ends where a deciding value differs."""
         sample = self._sample(batch.examples, self._runs_models_once)
         call = sample and sample.one_call

@@ -74,7 +74,7 @@ def validate(training: Training, splitter: Splitter, is_partial: bool = False) -
             break
         are_alike = are_alike and torch.allclose(totals, first_total, rtol=_ALIKE, atol=0)
         width, is_indefinite = max(width, int(widths.max())), is_indefinite or bool(are_indefinite.any())
-        if (tally := training.origin.objective.tally) is not None and not is_partial:
+        if (tally := training.origin.objective.tally) is not None:
             tally[batch.start] = batch.weighed(divisors).sum(0)
         if outlier is not None:
             break

@@ -23,7 +23,9 @@ _WORTH = 2048
 
 
 def most_refined(method: Method) -> int:
-    return int(method.state.get(MOST_QUERIES, 0)) if type(method) is Ekfac else 0
+    """A stored fit may have been loaded beside a stream."""
+    can_refine = type(method) is Ekfac and can_sample(method.matrix.training)
+    return int(method.state.get(MOST_QUERIES, 0)) if can_refine else 0
 
 
 def for_queries(method: Method, count: int) -> Method:
