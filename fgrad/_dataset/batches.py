@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 import copy
 import functools
 import itertools
@@ -195,6 +196,21 @@ class Data:
         assert order is not None
         is_wanted = (order >= indices.start) & (order < indices.stop)
         return self._numbered([c for c in self._positions() or () if is_wanted[c.start : c.stop].any()])
+
+    def at(self, positions: Sequence[int]) -> Iterator[tuple[int, Examples]]:
+        """Each of these rising positions alone, but cut from the batch that a pass has it in."""
+
+        def within(start: int, stop: int) -> Sequence[int]:
+            return positions[bisect.bisect_left(positions, start) : bisect.bisect_left(positions, stop)]
+
+        if (every := self._positions()) is None:
+            batches: Iterator[tuple[int, Examples]] = itertools.takewhile(
+                lambda b: b[0] <= positions[-1], self
+            )
+        else:
+            batches = self._numbered([chunk for chunk in every if within(chunk.start, chunk.stop)])
+        for start, examples in batches:
+            yield from ((n, examples.part([n - start])) for n in within(start, start + examples.size))
 
     def _check_not_empty(self) -> None:
         if self.size == 0:

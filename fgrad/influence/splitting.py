@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any, Literal, NamedTuple
 
@@ -20,6 +19,7 @@ from fgrad.influence.methods.refined import for_queries
 from fgrad.influence.positions import By, Positions
 from fgrad.influence.queries import Reduction, gradients_of
 from fgrad.per_example.examples import Examples
+from fgrad.per_example.values import batch_value
 from fgrad.tree.core import describe
 from fgrad.tree.display import counted
 
@@ -160,22 +160,27 @@ def _leaf(vector: Gradients, number: int) -> Tensor:
 
 
 def _read(training: Training, indices: set[int]) -> dict[int, Batch]:
-    """Each example alone, with the draws and the weight that it has in a pass."""
-    data, order = training.data, training.data.sampling.order
+    """Each example with the draws and the weight that it has in a pass, and its padding if that matters."""
+    data, order, listed = training.data, training.data.sampling.order, sorted(indices)
+    positions = (
+        listed if order is None else torch.isin(order, order.new_tensor(listed)).nonzero()[:, 0].tolist()
+    )
+    batches = (training.placed(*pair) for pair in data.at(positions))
+    found = dict(zip(data.sampling.indices(positions), batches, strict=True))
     if data.loader is None or data.loader.sampling is None:
-        found = {}
-        for start, examples in itertools.takewhile(lambda batch: batch[0] <= max(indices), data):
-            for index in indices.intersection(range(start, start + examples.size)):
-                found[index] = training.placed(index, examples.part([index - start]))
         return found
 
-    def placed(index: int, example: Examples) -> Batch:
-        positions = [index] if order is None else (order == index).nonzero()[:, 0].tolist()
-        if positions:
-            return training.placed(positions[0], example)
-        never = torch.zeros(1, dtype=training.space.dtype.to_real(), device=training.space.device)
-        return training.moved(0, example)._replace(weights=never)
+    def value(batch: Batch) -> Tensor:
+        with torch.enable_grad():  # the loss may differentiate by itself
+            return batch_value(
+                training.loss, training.params, training.params.marked, batch.examples, range(1)
+            )
 
-    listed = sorted(indices)
-    read = data.loader.pick([[index] for index in listed], in_workers=False)
-    return dict(zip(listed, map(placed, listed, read), strict=True))
+    never = torch.zeros(1, dtype=training.space.dtype.to_real(), device=training.space.device)
+    for index, example in zip(listed, data.loader.pick([[n] for n in listed], in_workers=False), strict=True):
+        alone = training.moved(0, example)._replace(weights=never)
+        if index not in found:  # it is never drawn
+            found[index] = alone
+        elif torch.isclose(value(alone), value(found[index]), rtol=training.tolerance / 10):
+            found[index] = found[index]._replace(examples=alone.examples)
+    return found

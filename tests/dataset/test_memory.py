@@ -68,9 +68,12 @@ def test_batches_are_planned_within_the_free_memory(free, batch_size):
 
 def test_the_peak_on_a_cpu_does_not_grow_with_the_data(monkeypatch):
     monkeypatch.setattr(sizing, "WORKING_BYTES", 20 * 8 * EXAMPLE)
-    with Allocator() as allocator:
-        fit(wide_loss, *wide_task(100), method="dot").top_k(QUERIES, 3)
-    assert allocator.largest <= 2 * sizing.LEAST_SAMPLE * EXAMPLE  # the check runs its sample twice over
+    largest = []
+    for size in (50, 200):
+        with Allocator() as allocator:
+            fit(wide_loss, *wide_task(size), method="dot").top_k(QUERIES, 3)
+        largest.append(allocator.largest)
+    assert max(largest) < 25 * EXAMPLE
 
 
 def test_longer_examples_get_smaller_batches(free, passes):
@@ -234,21 +237,22 @@ def test_a_sum_of_queries_stays_in_factors(words):
 
 
 def waves(p, x):
-    """Takes far more memory for a gradient than for a value."""
-    hidden = x[..., None] * torch.linspace(-1, 1, 500)
+    hidden = x[..., None] * torch.linspace(0, 1, 500)
     for _ in range(8):
         hidden = (hidden * p["scale"]).sin()
     return hidden.mean(1)[:, :3]
 
 
-def test_an_interaction_that_pieces_are_too_small_for_is_found(free):
+def test_an_interaction_that_pieces_are_too_small_for_is_found(monkeypatch):
     def worst_16(p, x, y):
         return F.cross_entropy(waves(p, x), y, reduction="none").topk(min(16, len(y))).values.mean()
 
     params, data = {"scale": torch.tensor(1.5)}, (torch.randn(32, 4), torch.arange(32) % 3)
-    free(3_000_000)
-    with pytest.raises(MemoryError, match="examples of a batch interact"):
-        fit(worst_16, params, data, method="dot", batch_size=32)
+    want = fit(worst_16, params, data, method="dot", batch_size=32)
+    monkeypatch.setattr(sizing.Sizing, "cut", lambda *_: sizing.Cut(8))
+    found = fit(worst_16, params, data, method="dot", batch_size=32)
+    assert "interact" in repr(found)
+    assert_close(found.scores(data), want.scores(data), 1e-4)
 
 
 def test_queries_for_a_measure_are_sized_by_the_measure(free):

@@ -82,3 +82,16 @@ def test_a_text_without_labels_is_like_nothing():
     scores = fit(loss, params, (ids, labels), method="ekfac").on((ids, none)).likeness().scores((ids, labels))
     assert scores.isfinite().all()
     assert scores.any(0).tolist() == [True, True, False, True, True]
+
+
+def test_token_scores_are_of_an_example_as_its_batch_pads_it():
+    def collate(rows):
+        return torch.nn.utils.rnn.pad_sequence(rows, True, 1)
+
+    rows, table = [torch.tensor([2, 3]), torch.tensor([4, 1, 5, 6])], torch.randn(12, 3)
+    loader = torch.utils.data.DataLoader(rows, 2, collate_fn=collate)
+    fitted = fit(lambda w, ids: F.embedding(ids, w).square().sum(), table, loader, method="dot")
+    top = fitted.top_k(rows[1][None], 2)
+    found = fitted.scores_by_token(rows[1][None], top, tokenizer())
+    assert top.values.all()
+    assert_close(torch.stack([part.sum() for part in found.values[0]]) + found.rest[0], top.values[0])
