@@ -9,7 +9,9 @@ from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset, WeightedRandomSampler
 
 import fgrad
-from fgrad.influence import ensemble, fit, index
+from fgrad._dataset import sizing
+from fgrad._dataset.training import Training
+from fgrad.influence import ensemble, fit, fitting, index
 from fgrad.influence.indexing import store
 from fgrad.io import StorageError
 from tests.influence.stored import LOSSES, QUERIES, W, plain
@@ -74,6 +76,22 @@ def test_the_top_is_the_fits_own(name, tmp_path):
     assert_best(index(fitted, tmp_path, dim=4).top_k(queries(), 4), fitted.scores(queries()))
 
 
+def test_a_projection_of_trak_that_is_longer_than_the_gradient_is_not_taken_for_whole(tmp_path):
+    fitted = dot(method="trak", dim=64)
+    assert_best(index(fitted, tmp_path, dim=16).top_k(QUERIES, 4), fitted.scores(QUERIES))
+
+
+@pytest.mark.parametrize("dim", [4, 12])
+def test_queries_step_up_if_those_of_the_fit_at_hand_do(dim, tmp_path, monkeypatch):
+    monkeypatch.setattr(fitting, "choose_method", lambda *_: fitting.Ekfac)
+    auto, unrefined = dot(method="auto"), dot(method="ekfac")
+    assert not torch.allclose(auto.scores(QUERIES), unrefined.scores(QUERIES), rtol=0.01)
+    for folder, fits in enumerate([(auto, unrefined), (unrefined, auto)]):
+        for fitted in fits:
+            found = index(fitted, tmp_path / str(folder), dim=dim)
+            assert_best(found.top_k(QUERIES, 3), fitted.scores(QUERIES))
+
+
 def test_lowest_scores_reductions_and_ensembles(tmp_path):
     fitted = ensemble([dot(method="ekfac"), dot(method="cos")], [2.0, -0.5])
     top = index(fitted, tmp_path, dim=4).top_k(QUERIES, 3, largest=False, reduction="mean")
@@ -110,6 +128,17 @@ def test_any_form_of_data(form, tmp_path):
     assert_best(found.top_k(QUERIES, 23), scores)
 
 
+def test_the_batches_of_a_sampler_are_cut_to_fit_in_memory(tmp_path, monkeypatch):
+    fitted, sizes, of_loss = dot(FORMS["batch sampler"]()), set(), Training.of_loss
+    expected = fitted.scores(QUERIES)
+    monkeypatch.setattr(sizing.Sizing, "cut", lambda *_: sizing.Cut(1))
+    monkeypatch.setattr(
+        Training, "of_loss", lambda self, batch: sizes.add(batch.examples.size) or of_loss(self, batch)
+    )
+    assert_close(index(fitted, tmp_path).scores(QUERIES), expected)
+    assert sizes == {1}
+
+
 @pytest.mark.parametrize("collate", [torch.stack, lambda rows: pad_sequence(rows, batch_first=True)])
 def test_examples_that_do_not_fit_together_or_depend_on_their_padding(collate, tmp_path):
     rows = [torch.randn(1 + number // 4, 4) for number in range(16)]
@@ -119,7 +148,7 @@ def test_examples_that_do_not_fit_together_or_depend_on_their_padding(collate, t
     assert_rescored(index(fitted, tmp_path, dim=4), asked, fitted.scores(asked))
 
 
-@pytest.mark.parametrize("name", ["plain", "tokens"])
+@pytest.mark.parametrize("name", ["plain", "tokens", "two_divisors"])
 def test_only_the_candidates_are_read(name, tmp_path):
     dataset = Counting(*DATA)
     for _ in "building", "opening":
@@ -128,8 +157,7 @@ def test_only_the_candidates_are_read(name, tmp_path):
     suggested = found.top_k(QUERIES, 2, rescore=False).indices
     dataset.read.clear()
     found.top_k(QUERIES, 1, candidates=2)
-    first = set(range(5))  # a weighted loss looks for its penalty there
-    assert dataset.read | first == set(suggested.flatten().tolist()) | first
+    assert dataset.read == set(suggested.flatten().tolist())
     whole = index(fitted, tmp_path / "whole")
     dataset.read.clear()
     assert_best(whole.top_k(QUERIES, 2), dot(loss=LOSSES[name]).scores(QUERIES))
@@ -161,8 +189,29 @@ def test_data_that_has_changed_is_not_scored_in_the_place_of_the_rows(wrap, tmp_
     x = DATA[0].clone()
     found = index(dot(wrap([x, DATA[1]]), batch_size=5), tmp_path, dim=4)
     x[7] = x[8]
-    with pytest.raises(ValueError, match=r"has changed|Two passes over data differ"):
+    with pytest.raises(ValueError, match="has changed"):
         found.top_k(QUERIES, 23, rescore=True)
+
+
+@pytest.mark.parametrize("name", ["plain", "two_divisors", "negatives"])
+@pytest.mark.parametrize("count", [23, 0])
+def test_a_dataset_that_has_changed_or_is_gone_leaves_the_estimates(name, count, tmp_path):
+    dataset = Counting(*DATA)
+    for _ in "building", "opening":
+        found = index(dot(dataset, LOSSES[name], batch_size=6), tmp_path, dim=4)
+    dataset.tensors = tuple(part.flip(0)[:count] for part in DATA)
+    with pytest.warns(fgrad.FgradWarning, match="examples 0 to 22 has changed"):
+        assert_best(found.top_k(QUERIES, 5, plain), found.scores(QUERIES, plain))
+
+
+def test_a_change_is_noticed_in_the_candidates_of_a_weak_query(tmp_path):
+    x = torch.eye(16)[:2].clone()
+    fitted = fit(lambda w, x: (x @ w).mean(), torch.ones(16), Counting(x), method="dot", batch_size=1)
+    found, asked = index(fitted, tmp_path, dim=15), x * torch.tensor([[1.0], [1e-9]])
+    assert found.top_k(asked, 1, rescore=False).indices.tolist() == [[0], [1]]
+    x[1] *= -1
+    with pytest.raises(ValueError, match="has changed"):
+        found.top_k(asked, 1, candidates=1, rescore=True)
 
 
 @pytest.mark.parametrize(
@@ -220,6 +269,24 @@ def test_removed_examples_are_gone_for_every_reader_and_from_the_disk(tmp_path):
     assert_best(stale.top_k(QUERIES, 21), exact[:, :23])
     with pytest.raises(ValueError, match="21 examples that are neither removed"):
         stale.top_k(QUERIES, 22)
+
+
+def test_appending_removed_examples_again_says_that_they_stay_removed(tmp_path):
+    found = index(dot(), tmp_path)
+    found.remove(found.append(MORE)[:2])
+    with pytest.warns(fgrad.FgradWarning, match="stay removed: 2 of these"):
+        found.append(MORE)
+
+
+def test_nothing_is_removed_from_a_folder_that_was_built_anew_with_other_parts(tmp_path):
+    stale = index(dot(), tmp_path / "rows")
+    stale.append(MORE)
+    shutil.rmtree(tmp_path / "rows")
+    found = index(dot(), tmp_path / "rows")
+    found.append(QUERIES)
+    with pytest.raises(StorageError, match="another index"):
+        stale.remove([24])
+    assert not len(found.removed)
 
 
 @pytest.mark.parametrize("writes", [0, 1])

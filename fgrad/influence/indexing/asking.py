@@ -55,6 +55,7 @@ class Index(Scorer):
         self._store, self._features, self._sources = store, features, sources
         self._fitted, self._training = Fitted(features.members), features.members[0].scored
         self._group = self._training.group
+        _ = self._training.data._template  # queries need it, and the data may be gone by then
 
     @joint
     def top_k(
@@ -106,7 +107,7 @@ class Index(Scorer):
             )
             return self._best(Columns(vectors[:, :0], parts), count, largest)
 
-        if not rescore or self._features.are_whole(store.widths):
+        if not rescore or self._features.are_whole:
             return best(self._vectors(queries, measure, reduction), k)
         self._features.prepare()
         found, lacking = [], dict[Part, str]()
@@ -164,9 +165,12 @@ class Index(Scorer):
             self._store = store if is_known else build(store, self._features, training, part)
         self._sources[part], span = training, self._store.span(part)
         if is_known:
+            gone = int(store.removed_in(span).count_nonzero())
             warn(
                 f"The index in {store.folder} has this data already, as examples {span.start:,} to "
                 f"{span.stop - 1:,}. Nothing was added."
+                + f" Removed examples stay removed: {gone:,} of these."
+                * bool(gone)
             )
         return span
 
@@ -217,7 +221,7 @@ class Index(Scorer):
 
     def _reopened(self) -> Store:
         store = Store.open(self._store.folder)
-        if store.fit != self._store.fit or not store.parts:
+        if store.fit != self._store.fit or store.parts[: len(self._store.parts)] != self._store.parts:
             raise StorageError(
                 f"{store.folder / MANIFEST} belongs to another index than when it was opened. Open it again."
             )
@@ -261,6 +265,9 @@ class Index(Scorer):
     def _rescored(self, asked: Any, vectors: Tensor, candidates: TopK, lacking: dict[Part, str]) -> Tensor:
         """The candidates' scores. `lacking` gets the parts whose estimates stay, and the reason."""
         values, indices = candidates
+        # Or a change in the candidates of a weak query would pass for the rounding of a strong one.
+        scales = vectors.abs().amax(1, keepdim=True).clamp(min=torch.finfo(vectors.dtype).tiny)
+        vectors, estimates = vectors / scales, values / scales
 
         def score(batch: Batch, with_estimates: bool) -> list[Tensor]:
             shares = self._fitted._shares(batch)
@@ -272,11 +279,11 @@ class Index(Scorer):
             own = (indices >= span.start) & (indices < span.stop)
             if part in lacking or not own.any():
                 continue
-            pairs = own.nonzero()[:, 0], indices[own] - span.start, values[own]
+            pairs = own.nonzero()[:, 0], indices[own] - span.start, estimates[own]
             if part not in self._sources:
                 lacking[part] = "is not at hand"
-            elif (exact := rescored(self._sources[part], score, *pairs)) is None:
-                lacking[part] = "has changed since it was given"
+            elif isinstance(exact := rescored(self._sources[part], score, *pairs), str):
+                lacking[part] = exact
             else:
                 values[own] = exact
         return values

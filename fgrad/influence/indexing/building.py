@@ -83,10 +83,11 @@ def _fill(store: Store, features: Features, training: Training, shards: Iterable
 def _sampled(store: Store, features: Features, training: Training, shard: Shard, rows: Tensor) -> Tensor:
     """Fills in the rows of the examples that a sampler draws, in whatever order it does."""
     own = range(shard.start, shard.start + shard.size)
-    for start, examples in training.data.holding(own):
-        batch = training.placed(start, examples)
-        indices = training.data.sampling.indices(range(start, start + examples.size))
-        for is_own, run in itertools.groupby(range(examples.size), [i in own for i in indices].__getitem__):
+    data = training.data
+    pieces = (training.pieces(*read, data, training.cut(read[1], data)) for read in data.holding(own))
+    for batch in itertools.chain.from_iterable(pieces):
+        indices = data.sampling.indices(range(batch.start, batch.start + batch.examples.size))
+        for is_own, run in itertools.groupby(range(len(indices)), [i in own for i in indices].__getitem__):
             if is_own and (places := list(run)):
                 found = features.rows(batch.part(range(places[0], places[-1] + 1)), store)
                 rows[[indices[place] - shard.start for place in places]] = found.to(rows)

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -48,16 +49,21 @@ def beside_queries(training: Training, batch: Batch) -> Iterator[tuple[Gradients
         yield torch.where(weights == 0, 0, 1 / weights), batch.scaled(shares)
 
 
-def divisors(training: Training) -> Tensor | None:
-    """Of a loss that weighs its examples, the mean of each over the data. All ranks call this."""
-    training.objective.prepare()
-    return training.objective._means if isinstance(training.objective, WeightedObjective) else None
+def weighing(training: Training) -> dict[str, Tensor | None]:
+    """What a loss that weighs its examples takes from all of them. All ranks call this."""
+    objective = training.objective
+    objective.prepare()
+    if not isinstance(objective, WeightedObjective):
+        return {"divisors": None}
+    return {"divisors": objective._means, "directions": objective._directions}
 
 
-def with_divisors(training: Training, stored: Tensor | None) -> Training:
-    """Or scoring a few candidates would first take a pass to count them."""
-    if stored is None or not isinstance(training.objective, WeightedObjective):
+def with_weighing(training: Training, stored: Mapping[str, Any]) -> Training:
+    """Or scoring a few candidates would first take passes over the data."""
+    if stored.get("divisors") is None or not isinstance(training.objective, WeightedObjective):
         return training
-    other, objective = copy.copy(training), copy.copy(training.objective)
-    other.objective, objective._means = objective, stored.to(training.space.device)
+    other, objective, device = copy.copy(training), copy.copy(training.objective), training.space.device
+    other.objective, objective._means = objective, stored["divisors"].to(device)
+    if "directions" in stored:
+        objective._directions = None if stored["directions"] is None else stored["directions"].to(device)
     return other

@@ -24,6 +24,7 @@ from fgrad.influence.members import Member
 from fgrad.influence.methods import Inverse, Method, Probe
 from fgrad.influence.methods.base import Embed, Plain
 from fgrad.influence.methods.blockwise import Ekfac
+from fgrad.influence.methods.direct import Trak
 from fgrad.influence.queries import slices
 
 _AT_ONCE = 2**24  # numbers
@@ -98,6 +99,11 @@ def _embedding(member: Member, dim: int, key: Tensor, plans: Sequence[Plan | Non
     return _Embedding(method.embedding(projection(map(Basis, space.specs), 1)))
 
 
+def _length(method: Method) -> int:
+    """Of what is projected. TRAK's own projection may be longer than the gradient."""
+    return method.side if isinstance(method, Trak) and not method.uses_kernel else method.space.size
+
+
 def key_of(seed: int, member: int) -> Tensor:
     return random.fold_in(random.key(seed), member)
 
@@ -125,10 +131,10 @@ class Features:
             member.scored.check_unchanged()
             member.scored.objective.prepare()
 
-    def are_whole(self, widths: Sequence[int]) -> bool:
+    @property
+    def are_whole(self) -> bool:
         """Whether the rows give the fit's own scores."""
-        pairs = zip(self.members, widths, strict=True)
-        return all(member.scored.space.size <= self._dim or width < self._dim for member, width in pairs)
+        return all(_length(member.method) <= self._dim for member in self.members)
 
     def widths(self, batch: Batch) -> list[int]:
         """Of each member's part of a row."""

@@ -15,11 +15,12 @@ from fgrad._dataset import fingerprint, identity
 from fgrad._dataset.passes import Batch
 from fgrad._dataset.training import Training
 from fgrad.influence import loading, saving
-from fgrad.influence.indexing.byproducts import with_divisors
+from fgrad.influence.indexing.byproducts import with_weighing
 from fgrad.influence.indexing.store import Part, Store
 from fgrad.influence.members import Member
 from fgrad.influence.methods import METHODS, Inverse
 from fgrad.influence.methods.base import placed
+from fgrad.influence.methods.refined import MOST_QUERIES, most_refined
 from fgrad.io import StorageError
 
 # Format 1 knows a loss by the rows of these examples, each computed alone.
@@ -152,12 +153,13 @@ def restored(folder: Path, members: Sequence[Member], stored: Mapping[str, Any])
             training = _as_stored(origin, entry)
             is_alike = (given["method"], given["curvature"]) == (method.NAME, method.matrix.NAME)
             if is_alike and training is origin:
-                method = method.restored(placed(entry["state"], method.space.device), given["damping"])
+                state = placed(entry["state"], method.space.device)
+                if "folds" in entry:  # these rows suit any queries, so they step up when this fit's do
+                    state[MOST_QUERIES] = most_refined(method)
+                method = method.restored(state, given["damping"])
             else:
                 method = loading.restored(folder, entry, training)
-        found.append(
-            member._replace(method=method, scored=with_divisors(member.scored, entry.get("divisors")))
-        )
+        found.append(member._replace(method=method, scored=with_weighing(member.scored, entry)))
     return found
 
 

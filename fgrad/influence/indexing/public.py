@@ -19,7 +19,7 @@ from fgrad.influence.fitted import Fitted
 from fgrad.influence.indexing import identity
 from fgrad.influence.indexing.asking import Index
 from fgrad.influence.indexing.building import build, rebuild
-from fgrad.influence.indexing.byproducts import divisors
+from fgrad.influence.indexing.byproducts import weighing
 from fgrad.influence.indexing.features import Features, check_methods, key_of
 from fgrad.influence.indexing.planning import plans
 from fgrad.influence.indexing.store import Part, Store, holds_index, locked
@@ -114,7 +114,7 @@ def _create(folder: Path, members: Sequence[Member], now: dict[str, Any]) -> Non
     has_losses = not any(member.scored.objective.depends_on_batches for member in members)
     for number, (member, entry) in enumerate(zip(members, now["members"], strict=True)):
         entry["loss"] = identity.of_loss(member.scored, has_losses)
-        entry["divisors"] = divisors(member.scored)
+        entry |= weighing(member.scored)
         entry["folds"] = plans(member, first, now["dim"], key_of(now["seed"], number))
     features = Features(members, now)
     widths = features.widths(first)

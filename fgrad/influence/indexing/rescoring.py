@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import bisect
-import contextlib
 import itertools
 from collections.abc import Callable, Iterator, Sequence
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -14,9 +14,10 @@ from fgrad._core.indices import chunks
 from fgrad._dataset.passes import Batch
 from fgrad._dataset.rounding import are_close
 from fgrad._dataset.training import Training
-from fgrad.errors import ChangedError, tolerating
+from fgrad.errors import ChangedError, is_out_of_memory, summary, tolerating
 from fgrad.per_example.examples import Examples
 
+T = TypeVar("T")
 # For a batch, `(Q, B)` each: the exact scores, and if asked for, the estimates that its rows give now.
 Score = Callable[[Batch, bool], Sequence[Tensor]]
 # Batches, each after the rising positions of its examples.
@@ -24,23 +25,32 @@ _Batches = Iterator[tuple[Sequence[int], Batch]]
 
 # Estimates that move by more are of other examples.
 _MOST_ROUNDING = 0.05
+_CHANGED = "has changed since it was given"
+
+
+class _UnreadableError(Exception):
+    """As from a dataset that has been changed, or whose files are gone."""
 
 
 def rescored(
     training: Training, score: Score, queries: Tensor, indices: Tensor, estimates: Tensor
-) -> Tensor | None:
-    """For pairs of a query and an index into the data. None if that is no longer what the rows are of."""
+) -> Tensor | str:
+    """For pairs of a query and an index into the data. Or how that is no longer what the rows are of."""
     group, sampling = training.group, training.data.sampling
     positions = indices
     if sampling.order is not None:  # examples that are never drawn get -1, and score 0
         positions = sampling.placed(torch.arange(1, sampling.size + 1, device=indices.device))[indices] - 1
     wanted = positions[positions >= 0].unique().tensor_split(group.size)[group.rank]
     own = torch.isin(positions, wanted)
-    found = None
-    with contextlib.suppress(ChangedError):
+    found, reason = None, _CHANGED
+    try:
         found = _checked(training, score, queries[own], positions[own], estimates[own])
-    if any(group.gather(found is None)) or found is None:
-        return None
+    except ChangedError:
+        pass
+    except _UnreadableError as error:
+        reason = f"{_CHANGED}, or cannot be read ({error})"
+    if any(reasons := group.gather(reason * (found is None))) or found is None:
+        return max(reasons)
     return group.sum(torch.zeros_like(estimates).index_put_((own,), found))
 
 
@@ -76,7 +86,7 @@ def _checked(
 def _together(training: Training, wanted: list[int]) -> _Batches:
     data = training.data
     groups = [wanted[part.start : part.stop] for part in chunks(len(wanted), max(data.batch_sizes()))]
-    for positions, examples in zip(groups, data._read(groups), strict=True):
+    for positions, examples in zip(groups, _reading(data._read(groups)), strict=True):
         yield from _placed(training, positions, examples)
 
 
@@ -89,7 +99,7 @@ def _in_own_batches(training: Training, wanted: list[int]) -> _Batches:
 
     every = data._positions()
     read = iter(data) if every is None else data._numbered([c for c in every if within(c.start, len(c))])
-    for start, examples in read:
+    for start, examples in _reading(read):
         positions = within(start, examples.size)
         if data.is_settled:  # an example's share depends on its whole batch
             whole = training.placed(start, examples)
@@ -101,6 +111,15 @@ def _in_own_batches(training: Training, wanted: list[int]) -> _Batches:
             yield from _placed(training, positions, examples.part(rows))
         if start + examples.size > wanted[-1]:
             return
+
+
+def _reading(batches: Iterator[T]) -> Iterator[T]:
+    try:
+        yield from batches
+    except Exception as error:
+        if is_out_of_memory(error):
+            raise
+        raise _UnreadableError(summary(error)) from error
 
 
 def _placed(training: Training, positions: list[int], examples: Examples) -> _Batches:
