@@ -17,7 +17,7 @@ from fgrad import _torch, tree
 from fgrad._core.interceptor import Interceptor
 from fgrad._core.trees import map_tensor_leaves, tensor_leaves
 from fgrad._core.watcher import ModelCall
-from fgrad._dataset.objective.reductions import LOSSES, REDUCTIONS, Reduction
+from fgrad._dataset.objective.reductions import LOSSES, REDUCTIONS, Reduction, Site
 from fgrad._torch import dispatch
 from fgrad._torch.calls import METADATA, Args, Func, Kwargs, operands
 from fgrad.errors import relays, users_place
@@ -30,6 +30,7 @@ Coverage = set[Hashable]
 class OneCall(NamedTuple):
     """A loss that is the very result of one mean cross-entropy, as Hugging Face's models return it."""
 
+    site: Site
     divisor: Tensor
     is_in_model: bool  # which took the batch's own tensors
     is_by_example: bool  # whether it has one label for each
@@ -102,7 +103,9 @@ class Covering(Interceptor):
         if call.is_weighted:  # the weights might be negative, or learnt
             return None
         is_by_example = call.labels.numel() == self._size and not call.ignores_some
-        return OneCall(call.counted_labels(), self._is_in_model, is_by_example)
+        return OneCall(
+            ((call.func, users_place()), 1), call.counted_labels(), self._is_in_model, is_by_example
+        )
 
 
 def _blank(tensor: Tensor) -> bool | None:

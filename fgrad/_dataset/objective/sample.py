@@ -57,7 +57,7 @@ class Sample:
         self.examples, self.rows = examples, _rows(examples)
         self.whole, run = covered(loss, params, examples)
         self.coverage, self.is_finite = run.coverage, bool(self.whole.isfinite())
-        self.one_call, self._runs_models_once = run.one_call, runs_models_once
+        self.one_call = run.one_call
         if runs_models_once and run.outputs:
             self._loss = functools.partial(_with_outputs, loss, run.outputs)
             self.examples = examples.led_by(torch.arange(examples.size, device=params.marked[0].device))
@@ -77,15 +77,17 @@ class Sample:
     def _is_constant(self) -> bool:
         return self._own is None or not self._own.isfinite().any() or self.are_alike(self._own)
 
+    def is_evidently(self, structure: Structure) -> bool:
+        """Whether only a model is left that could mix the examples, whichever way the batch took in it."""
+        if not ((call := self.one_call) and call.is_in_model):
+            return False
+        if isinstance(structure, Weighted):
+            return structure.is_one_mean and call.site in structure.terms.sites
+        return isinstance(structure, Mean) and call.is_by_example
+
     def follows(self, structure: Structure) -> bool:
         if isinstance(structure, Coupled):
             return True
-        if self._runs_models_once and (call := self.one_call) and call.is_in_model:
-            # Only the model is left that could mix the examples.
-            if isinstance(structure, Weighted) and structure.is_one_mean:
-                return True
-            if isinstance(structure, Mean) and call.is_by_example:
-                return True
         return self.rests(structure.terms if isinstance(structure, Weighted) else structure) is not None
 
     def _is_plain(self, kind: Mean | Sum) -> bool:

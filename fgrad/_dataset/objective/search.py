@@ -108,9 +108,10 @@ class Search:
     def glance(self, batch: Batch) -> list[Tensor]:
         """Whether the batch is explained, and its divisor. A replay ends where a deciding value differs."""
         sample = self._sample(batch.examples, self._runs_models_once)
+        is_explained = sample is not None and (sample.is_evidently(self.structure) or self._explains(sample))
         call = sample and sample.one_call
         return [
-            torch.tensor(sample is not None and self._explains(sample), device="cpu"),
+            torch.tensor(is_explained, device="cpu"),
             call.divisor if call else torch.tensor(math.nan, device="cpu"),
         ]
 
