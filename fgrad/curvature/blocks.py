@@ -14,8 +14,9 @@ from fgrad._core.arguments import check_count
 from fgrad._dataset.subset import can_sample
 from fgrad._factors import memory
 from fgrad.curvature import solvers
+from fgrad.curvature.basis import Basis, full_ranks, lean_ranks
 from fgrad.curvature.errors import not_positive
-from fgrad.curvature.kronecker import Basis, Factors, full_ranks, lean_ranks, needed_bytes, second_moments
+from fgrad.curvature.kronecker import Factors, needed_bytes, second_moments
 from fgrad.curvature.matrix import Matrix
 from fgrad.curvature.solvers import Multiply, Solution, Solver
 from fgrad.curvature.squares import SumOfSquares

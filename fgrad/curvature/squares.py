@@ -12,7 +12,8 @@ from torch import Tensor
 from fgrad._dataset.gradients import Gradients
 from fgrad._dataset.passes import Batch
 from fgrad._dataset.training import Training
-from fgrad.curvature.kronecker import Basis, second_moments
+from fgrad.curvature.basis import Basis
+from fgrad.curvature.kronecker import second_moments
 from fgrad.curvature.matrix import Matrix
 from fgrad.curvature.penalty import Penalty
 from fgrad.curvature.solvers import Multiply

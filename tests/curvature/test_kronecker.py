@@ -9,7 +9,7 @@ from torch.utils.data import DataLoader
 
 import fgrad
 from fgrad import curvature
-from fgrad.curvature import kronecker
+from fgrad.curvature import basis, kronecker
 from fgrad.curvature.operators import matrix_of
 from tests.dense_curvature import decay, small_network
 from tests.truth import assert_close, functional
@@ -34,7 +34,7 @@ def test_kfac_of_a_convolution_is_the_product_of_its_two_moments(band, monkeypat
     matrix = curvature.empirical_fisher(lambda w, x, t: (F.conv2d(x, w, stride=2) * t).sum(), w, (x, t))
     patches, slopes = F.unfold(x, 2, stride=2).mT.flatten(0, 1), t.flatten(2).mT.flatten(0, 1)
     assert_close(matrix.kfac().dense(), torch.kron(slopes.T @ slopes / 5, patches.T @ patches / 20))
-    monkeypatch.setattr(kronecker, "MAX_SIDE", 3)
+    monkeypatch.setattr(basis, "MAX_SIDE", 3)
     diagonal = torch.diag(patches.square().mean(0))
     assert_close(matrix.kfac().dense(), torch.kron(slopes.T @ slopes / 5, diagonal))
 
@@ -94,7 +94,7 @@ def assert_is_the_diagonal_in_its_basis(blocks, dense):
 
 @pytest.mark.parametrize("max_side", [3, 4096])
 def test_ekfac_holds_the_true_diagonal_in_its_basis(mixed, max_side, monkeypatch):
-    monkeypatch.setattr(kronecker, "MAX_SIDE", max_side)
+    monkeypatch.setattr(basis, "MAX_SIDE", max_side)
     matrix = mixed(7)
     assert_is_the_diagonal_in_its_basis(matrix.ekfac(None), matrix.dense())
 

@@ -13,10 +13,11 @@ import torch.nn.functional as F
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
 import fgrad
+from fgrad.curvature import basis, blocks
 from fgrad.influence import fit
 from fgrad.influence.indexing import store
 from fgrad.influence.methods import METHODS
-from tests.influence import stored
+from tests.influence import stored, test_large
 from tests.small_memory import WIDE, Allocator, wide_loss, wide_task
 
 
@@ -78,6 +79,7 @@ def results(group, folder):
     found["hessian"] = fgrad.curvature.hessian(loss, params, data, batch_size=6, group=group).dense()
     fit(loss, params, data, method="trak", group=group).save(folder / "fit")
     found["loaded"] = fgrad.influence.load(folder / "fit", loss, params, data, group=group).self_influence()
+    found["sampled"] = sampled(group)
     return (
         found | objectives(group, folder) | running_out(group) | {"index": indexed(group, folder / "index")}
     )
@@ -103,6 +105,20 @@ def objectives(group, folder):
         index.append(stored.examples(3, start=90))
         found[name] = [(f.scores(stored.QUERIES), f.self_influence()) for f in (fitted, loaded, index)]
     return found
+
+
+def sampled(group):
+    """Lean bases and the step up, for one cross-entropy. A sample has fewer batches than there are ranks."""
+    torch.manual_seed(0)
+    params, data = test_large.problem(20)
+    params = fgrad.tree.map(torch.Tensor.double, params)
+    with (
+        unittest.mock.patch.multiple(basis, _MAX_ENTRIES=0, _DIRECTIONS_EACH=3),
+        unittest.mock.patch.multiple(blocks, _LEAST_EXAMPLES=4, _POSITIONS_EACH=1),
+    ):
+        options = {"method": "ekfac_cg", "sample_size": 6, "iterations": 2, "batch_size": 8, "group": group}
+        fitted = fit(test_large.loss, params, data, **options)
+    return [each.scores(test_large.first(data, 2)) for each in (fitted, fitted.likeness())]
 
 
 def running_out(group):

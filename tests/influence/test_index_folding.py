@@ -8,7 +8,7 @@ import fgrad
 from fgrad._factors.convolution import Convolution, Geometry
 from fgrad._factors.leaf import LeafGrads, TensorSpec
 from fgrad._factors.terms import Dense, LowRank, Outer, Rows
-from fgrad.curvature.kronecker import Basis
+from fgrad.curvature.basis import Basis
 from fgrad.influence import fit, index
 from fgrad.influence.indexing import planning
 from fgrad.influence.indexing.folding import Fold

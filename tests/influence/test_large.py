@@ -7,7 +7,7 @@ from torch.utils.data import DataLoader, IterableDataset, WeightedRandomSampler
 
 import fgrad
 from fgrad._dataset.subset import sampled
-from fgrad.curvature import blocks, kronecker
+from fgrad.curvature import basis, blocks
 from fgrad.curvature.reflections import Reflections, of_sketch, probes
 from fgrad.influence import fit
 from fgrad.influence.methods import blockwise, refined
@@ -54,8 +54,8 @@ class _Stream(IterableDataset):
 
 @pytest.fixture
 def lean(monkeypatch):
-    monkeypatch.setattr(kronecker, "_MAX_ENTRIES", 0)
-    monkeypatch.setattr(kronecker, "_DIRECTIONS_EACH", 3)
+    monkeypatch.setattr(basis, "_MAX_ENTRIES", 0)
+    monkeypatch.setattr(basis, "_DIRECTIONS_EACH", 3)
     monkeypatch.setattr(blocks, "_LEAST_EXAMPLES", 8)
     monkeypatch.setattr(blocks, "_POSITIONS_EACH", 1)
 
@@ -105,11 +105,9 @@ def test_lean_bases_of_a_convolution_follow_the_order_of_its_weight():
 
 
 def test_the_bases_of_adapters_are_at_most_16_times_their_size():
-    specs = [
-        kronecker.TensorSpec(s, torch.float32, "cpu") for s in [(8, 768), (3072, 8), (14336, 16), (768,)]
-    ]
-    for spec, ranks in zip(specs, kronecker.lean_ranks(specs), strict=True):
-        entries = sum(n * rank for n, rank in zip(kronecker._sides(spec), ranks, strict=True))
+    specs = [basis.TensorSpec(s, torch.float32, "cpu") for s in [(8, 768), (3072, 8), (14336, 16), (768,)]]
+    for spec, ranks in zip(specs, basis.lean_ranks(specs), strict=True):
+        entries = sum(n * rank for n, rank in zip(basis.sides_of(spec), ranks, strict=True))
         assert 15 * spec.count < entries < 16.1 * spec.count
 
 

@@ -16,7 +16,7 @@ from fgrad._dataset.space import Space
 from fgrad._factors.leaf import LeafGrads, TensorSpec, add_up
 from fgrad._factors.projection import Sketch
 from fgrad._factors.terms import Dense
-from fgrad.curvature.kronecker import Basis
+from fgrad.curvature.basis import Basis
 from fgrad.influence.indexing.byproducts import beside_queries, noting_values
 from fgrad.influence.indexing.folding import Fold, Plan
 from fgrad.influence.indexing.store import Store

@@ -17,7 +17,7 @@ from torch import Tensor
 from fgrad._factors.leaf import LeafGrads, TensorSpec, add_up
 from fgrad._factors.memory import piecewise
 from fgrad._factors.terms import Dense, LowRank, Outer, Rows, Term
-from fgrad.curvature.kronecker import Basis
+from fgrad.curvature.basis import Basis
 
 # For each side the `bins` and `weights` of its directions, and maybe the `scales` of the cells.
 Plan = Mapping[str, Any]

@@ -15,8 +15,9 @@ from fgrad._factors.bands import weighted_cross
 from fgrad._factors.leaf import LeafGrads
 from fgrad._factors.terms import Dense, LowRank, Outer, Rows, Term
 from fgrad._torch import devices
+from fgrad.curvature.basis import Basis
 from fgrad.curvature.blocks import Blocks, fit_blocks
-from fgrad.curvature.kronecker import Basis, needed_bytes
+from fgrad.curvature.kronecker import needed_bytes
 from fgrad.curvature.matrix import check_amount
 from fgrad.influence.methods.base import Embed, Plain, Probe, Project, State
 from fgrad.influence.methods.inverse import Inverse, in_pieces
