@@ -26,7 +26,7 @@ from fgrad.tree.display import Table
 # Beyond these, looking for a low rank costs more than it is likely to save.
 _MAX_COMPRESSED = 2**22
 _MAX_RANK = 64
-_TIMES_THE_MEAN, _MOST_OF_LARGEST = 4, 0.03  # eigenvalue, for damping="auto"
+_TIMES_THE_MEAN, _MOST_OF_LARGEST = 4, 0.003  # eigenvalue, for damping="auto"
 # With more parameters, queries stay in factors, unless they have no more than `_MAX_BUILT` entries in all.
 _LARGE, _MAX_BUILT = 2**22, 2**27
 
