@@ -19,7 +19,7 @@ from fgrad._dataset.gradients import Gradients, Noun
 from fgrad._dataset.group import Group
 from fgrad._dataset.progress import Progress
 from fgrad._dataset.room import SMALLER_BATCHES, SMALLER_EXAMPLES, Room, advise
-from fgrad._dataset.sizing import Cut, Sizing
+from fgrad._dataset.sizing import WORKING_BYTES, Cut, Sizing
 from fgrad._dataset.space import Space
 from fgrad._dataset.watch import DataWatch
 from fgrad._staging.replay import Replayer
@@ -168,9 +168,15 @@ class Passes:
                 stop = batch.start + (count := batch.examples.size)
                 # A stream is likely to go on for as long as it has lasted.
                 replayer.left = replayer.done if size is None else (size - stop) // count // ranks
-                yield batch._replace(replayer=replayer)
+                yield batch if self._is_heavy(batch) else batch._replace(replayer=replayer)
                 progress.reach(stop)
         self.room.hold("batch", 0, 0)
+
+    def _is_heavy(self, batch: Batch) -> bool:
+        """Whether kernels take all of a CPU's time. Recording them would only fragment the heap."""
+        if self.sizing is None or self.space.device.type != "cpu":
+            return False
+        return batch.examples.size * self.sizing.bytes_each(batch.examples) >= WORKING_BYTES / 2
 
     def moved(self, start: int, examples: Examples) -> Batch:
         return Batch(start, examples if self.device is None else examples.to(self.device))
