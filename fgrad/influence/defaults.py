@@ -89,4 +89,4 @@ def choose_most_refined(method: Ekfac) -> int:
     size, steps = min(Refined.OPTIONS["sample_size"], matrix.size), Refined.OPTIONS["iterations"]
     budget = max(_MAX_OPERATIONS, 2 * _GRADIENT_COST * forward * matrix.size)
     most = min(int(budget // (steps * size * _PRODUCT_COST * forward)), _MAX_QUERIES)
-    return most if most and matrix.has_quick_products() else 0
+    return most if most and not method.is_early and matrix.has_quick_products() else 0

@@ -171,6 +171,17 @@ def test_auto_steps_up_for_few_queries_also_once_stored(monkeypatch, tmp_path):
     assert_close(streamed.scores(few), plain.scores(few), 1e-6)
 
 
+def test_a_run_that_stopped_early_keeps_a_large_damping_and_does_not_step_up(monkeypatch):
+    monkeypatch.setattr(fgrad.influence.defaults, "_MAX_SIDE", 10)
+    monkeypatch.setattr(blockwise, "_TIMES_THE_MEAN", 1e-3)
+    params, (ids, labels) = problem(30, 4)
+    unlearnt = ids[:1].expand_as(ids), labels[1:2].expand_as(labels)
+    for data, is_early in (((ids, labels), False), (unlearnt, True)):
+        fitted = fit(loss, params, data, batch_size=7)
+        assert ("steps up" in repr(fitted)) != is_early
+        assert (fitted.damping == pytest.approx(0.003 * fitted.members[0].method.largest())) == is_early
+
+
 def test_the_step_up_gives_zero_for_a_query_without_a_gradient():
     params, data = problem(6, 2)
     scores = fit(loss, params, data, method="ekfac_cg").scores(

@@ -19,6 +19,7 @@ from fgrad.curvature.basis import Basis
 from fgrad.curvature.blocks import Blocks, fit_blocks
 from fgrad.curvature.kronecker import needed_bytes
 from fgrad.curvature.matrix import check_amount
+from fgrad.influence.early import is_early
 from fgrad.influence.methods.base import Embed, Plain, Probe, Project, State
 from fgrad.influence.methods.inverse import Inverse, in_pieces
 from fgrad.tree.display import Table
@@ -51,8 +52,14 @@ class Ekfac(Inverse):
     def largest(self) -> float:
         return float(self.blocks.values.max())
 
+    @functools.cached_property
+    def is_early(self) -> bool:
+        return is_early(self.training)
+
     def usual_damping(self, largest: float) -> float:
         """Blocks cut up the directions that span layers, so their largest value says little of the rest."""
+        if self.is_early:
+            return _MOST_OF_LARGEST * largest
         blocks, total, count = self.blocks, 0.0, 0
         decays = self.squares.penalty.multiples or [0.0] * len(blocks.bases)
         for basis, values, decay in zip(
