@@ -172,9 +172,10 @@ def _read(training: Training, indices: set[int]) -> dict[int, Batch]:
 
     def value(batch: Batch) -> Tensor:
         with torch.enable_grad():  # the loss may differentiate by itself
-            return batch_value(
+            loss: Tensor = batch_value(
                 training.loss, training.params, training.params.marked, batch.examples, range(1)
             )
+        return loss
 
     never = torch.zeros(1, dtype=training.space.dtype.to_real(), device=training.space.device)
     for index, example in zip(listed, data.loader.pick([[n] for n in listed], in_workers=False), strict=True):
