@@ -197,20 +197,24 @@ class Data:
         is_wanted = (order >= indices.start) & (order < indices.stop)
         return self._numbered([c for c in self._positions() or () if is_wanted[c.start : c.stop].any()])
 
-    def at(self, positions: Sequence[int]) -> Iterator[tuple[int, Examples]]:
-        """Each of these rising positions alone, but cut from the batch that a pass has it in."""
+    def around(self, positions: list[int]) -> Iterator[tuple[int, Examples, list[int]]]:
+        """The batches of a pass that have any of these rising positions, each with those that it has.
 
-        def within(start: int, stop: int) -> Sequence[int]:
-            return positions[bisect.bisect_left(positions, start) : bisect.bisect_left(positions, stop)]
+        A stream is read up to the last of them.
+        """
 
-        if (every := self._positions()) is None:
-            batches: Iterator[tuple[int, Examples]] = itertools.takewhile(
-                lambda b: b[0] <= positions[-1], self
-            )
-        else:
-            batches = self._numbered([chunk for chunk in every if within(chunk.start, chunk.stop)])
-        for start, examples in batches:
-            yield from ((n, examples.part([n - start])) for n in within(start, start + examples.size))
+        def within(start: int, size: int) -> list[int]:
+            return positions[
+                bisect.bisect_left(positions, start) : bisect.bisect_left(positions, start + size)
+            ]
+
+        every = self._positions()
+        read = iter(self) if every is None else self._numbered([c for c in every if within(c.start, len(c))])
+        for start, examples in read:
+            if own := within(start, examples.size):
+                yield start, examples, own
+            if start + examples.size > positions[-1]:
+                return
 
     def _check_not_empty(self) -> None:
         if self.size == 0:

@@ -173,7 +173,9 @@ def ensemble(members: Iterable[Fitted], weights: Sequence[float] | Tensor | None
     scoreds = (member.scored for fitted in fits for member in fitted.members)
     lead = max(scoreds, key=lambda scored: scored.data.is_settled)  # all read the batches that matter
     joined: list[Member] = []
-    for number, (fitted, share) in enumerate(zip(fits, _shares(weights, len(fits)), strict=True)):
+    for number, (fitted, share) in enumerate(
+        zip(fits, checked_weights(weights, len(fits), "fit"), strict=True)
+    ):
         for member in fitted.members:
             if not member.scored.reads(first.source) or member.scored.in_axes != first.in_axes:
                 raise ValueError(
@@ -189,10 +191,10 @@ def ensemble(members: Iterable[Fitted], weights: Sequence[float] | Tensor | None
     return Fitted(joined)
 
 
-def _shares(weights: Sequence[float] | Tensor | None, count: int) -> list[float]:
+def checked_weights(weights: Sequence[float] | Tensor | None, count: int, noun: str) -> list[float]:
     shares = [1 / count] * count if weights is None else [float(weight) for weight in weights]
     if len(shares) != count or not all(map(math.isfinite, shares)):
         raise ValueError(
-            f"Give one finite weight or rate for each of the {counted(count, 'fit')}, not {shares}."
+            f"Give one finite weight or rate for each of the {counted(count, noun)}, not {shares}."
         )
     return shares

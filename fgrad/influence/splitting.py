@@ -165,7 +165,11 @@ def _read(training: Training, indices: set[int]) -> dict[int, Batch]:
     positions = (
         listed if order is None else torch.isin(order, order.new_tensor(listed)).nonzero()[:, 0].tolist()
     )
-    batches = (training.placed(*pair) for pair in data.at(positions))
+    batches = (
+        training.placed(position, examples.part([position - start]))
+        for start, examples, own in data.around(positions)
+        for position in own
+    )
     found = dict(zip(data.sampling.indices(positions), batches, strict=True))
     if data.loader is None or data.loader.sampling is None:
         return found

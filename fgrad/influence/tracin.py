@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import itertools
-import math
 import numbers
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -16,13 +15,13 @@ from fgrad._batching.batch import Axes
 from fgrad._core.results import Loss
 from fgrad.influence.checkpoints import Checkpoint, find_checkpoints, mean_rates
 from fgrad.influence.fitted import Fitted
-from fgrad.influence.fitting import ensemble, fit
+from fgrad.influence.fitting import checked_weights, ensemble, fit
 from fgrad.influence.from_trainer import TrainerLoss
 from fgrad.influence.members import Member
 from fgrad.influence.traced import Scaled, Traced
 from fgrad.io.errors import PathLike
 from fgrad.tree.core import Tree, describe
-from fgrad.tree.display import counted, quoted
+from fgrad.tree.display import quoted
 
 
 def tracin(
@@ -89,12 +88,7 @@ def tracin(
 
 def _rates(given: Any, count: int) -> list[float]:
     is_one = isinstance(given, numbers.Real) or getattr(given, "ndim", 1) == 0
-    rates = [float(rate) for rate in ([given] * count if is_one else given)]
-    if len(rates) != count or not all(map(math.isfinite, rates)):
-        raise ValueError(
-            f"Give one finite weight or rate for each of the {counted(count, 'checkpoint')}, not {rates}."
-        )
-    return rates
+    return checked_weights([given] * count if is_one else given, count, "checkpoint")
 
 
 def _uses_moments(folders: Sequence[Checkpoint], adam: bool | None) -> bool:

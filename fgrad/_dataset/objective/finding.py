@@ -68,8 +68,10 @@ def find_objective(training: Training) -> None:
 def _check_one_large_batch(training: Training, search: Search) -> None:
     """Pieces that are sized for gradients may be too small to interact, as when the 16 worst losses count."""
     data, sizing = training.data, training.sizing
+    if sizing is None or search.is_inside_a_model:
+        return
     examples = next(iter(data))[1]
-    if sizing is None or search.is_inside_a_model or training.cut(examples, data, True).most >= examples.size:
+    if training.cut(examples, data, True).most >= examples.size:
         return
     cut = sizing.for_values(examples, data.has_own_batches, lambda few: search.glance(Batch(0, few)))
     most = min(cut.most, examples.size)

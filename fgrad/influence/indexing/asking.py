@@ -74,7 +74,7 @@ class Index(Scorer):
 
         The rows suggest `candidates` examples for each query, by default `10 * k` and at least 50. These are
         read and scored exactly. Where their data is not at hand, the rows' estimates stand, with a warning;
-        `rescore=True` makes that an error. With `rescore=False`, only the rows are read. `exclude` has
+        `rescore=True` makes that an error. With `rescore=False`, no candidate is read. `exclude` has
         indices, or N booleans, for examples to leave out of this question.
 
         >>> import tempfile

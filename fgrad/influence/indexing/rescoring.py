@@ -91,26 +91,15 @@ def _together(training: Training, wanted: list[int]) -> _Batches:
 
 
 def _in_own_batches(training: Training, wanted: list[int]) -> _Batches:
-    """A stream is read up to the last of them."""
-    data = training.data
-
-    def within(start: int, size: int) -> list[int]:
-        return wanted[bisect.bisect_left(wanted, start) : bisect.bisect_left(wanted, start + size)]
-
-    every = data._positions()
-    read = iter(data) if every is None else data._numbered([c for c in every if within(c.start, len(c))])
-    for start, examples in _reading(read):
-        positions = within(start, examples.size)
-        if data.is_settled:  # an example's share depends on its whole batch
+    for start, examples, positions in _reading(training.data.around(wanted)):
+        if training.data.is_settled:  # an example's share depends on its whole batch
             whole = training.placed(start, examples)
             for _, run in itertools.groupby(enumerate(positions), lambda pair: pair[1] - pair[0]):
                 own = [position for _, position in run]
                 yield own, whole.part(range(own[0] - start, own[-1] - start + 1))
-        elif positions:
+        else:
             rows = [position - start for position in positions]
             yield from _placed(training, positions, examples.part(rows))
-        if start + examples.size > wanted[-1]:
-            return
 
 
 def _reading(batches: Iterator[T]) -> Iterator[T]:

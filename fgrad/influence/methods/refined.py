@@ -30,7 +30,18 @@ def most_refined(method: Method) -> int:
 
 def for_queries(method: Method, count: int) -> Method:
     """What answers a call with so many."""
-    return Refined.of(method) if isinstance(method, Ekfac) and count <= most_refined(method) else method
+    return (
+        _sharing_the_fit(Refined, method)
+        if isinstance(method, Ekfac) and count <= most_refined(method)
+        else method
+    )
+
+
+def _sharing_the_fit(kind: type[Ekfac], method: Ekfac) -> Ekfac:
+    options = {name: value for name, value in method.options.items() if name in kind.OPTIONS}
+    other = kind(method.training, method.matrix, options)
+    other.damping, other.state, other.blocks = method.damping, method.state, method.blocks
+    return other
 
 
 class Refined(Ekfac):
@@ -45,12 +56,6 @@ class Refined(Ekfac):
     self_products = Method.self_products
     embedding = Method.embedding
 
-    @classmethod
-    def of(cls, method: Ekfac) -> Refined:
-        other = cls(method.training, method.matrix, method.options)
-        other.damping, other.state, other.blocks = method.damping, method.state, method.blocks
-        return other
-
     def needed_bytes(self) -> int:
         require_counts(sample_size=self.options["sample_size"], iterations=self.options["iterations"])
         if self.matrix.size > self.options["sample_size"] and not can_sample(self.matrix.training):
@@ -61,9 +66,7 @@ class Refined(Ekfac):
         return super().needed_bytes()
 
     def inner_product(self) -> Method:
-        plain = Ekfac(self.training, self.matrix, {name: self.options[name] for name in Ekfac.OPTIONS})
-        plain.damping, plain.state, plain.blocks = self.damping, self.state, self.blocks
-        return plain
+        return _sharing_the_fit(Ekfac, self)
 
     @functools.cached_property
     def _sample(self) -> Matrix:
