@@ -360,10 +360,10 @@ class Watcher(TorchFunctionMode):
 @relays
 def redispatch(func: Func, args: Args, kwargs: Kwargs) -> Any:
     """Make a call that a mode was handed. The next watcher gets it without torch parsing it again."""
-    if not isinstance(_torch.next_mode(), Watcher):
+    if not isinstance(watcher := _torch.next_mode(), Watcher):
         return func(*args, **kwargs)
-    watcher = _torch.pop_mode()
     try:
+        _torch.pop_mode()  # in here, since an interrupt can come as soon as it returns
         return watcher.__torch_function__(func, (), args, kwargs)
     finally:
         _torch.push_mode(watcher)
