@@ -113,8 +113,6 @@ class _Recording:
 
     def attempt(self, plan: Plan) -> Trace | Uncompiled | Changing | Outcome:
         """A run whose result is of no use is taken back, since the function will run again."""
-        from torch.fx.experimental.proxy_tensor import make_fx  # slow to import
-
         runs: list[_Run] = []
 
         def flat(*traced: Tensor) -> list[Tensor]:
@@ -125,8 +123,7 @@ class _Recording:
 
         answer = None
         try:
-            graph = make_fx(flat)(*self._inputs)
-            tracing.forget_source(graph)
+            graph = tracing.trace(flat, self._inputs)
             answer = self._judged(graph, runs[0])
         finally:
             is_kept = isinstance(answer, Trace) or (isinstance(answer, Changing) and answer.results)

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import linecache
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
+from torch import Tensor
 
 has_function_modes: Callable[[], int] = torch._C._len_torch_function_stack  # a default device is one
 
@@ -13,6 +14,15 @@ has_function_modes: Callable[[], int] = torch._C._len_torch_function_stack  # a 
 def is_from_compiler(error: Exception) -> bool:
     """Operators such as `flex_attention` and `scan` call `torch.compile`, which fails under fgrad's modes."""
     return type(error).__module__.startswith("torch._dynamo") or "HigherOrderOperator" in str(error)
+
+
+def trace(function: Callable[..., list[Tensor]], inputs: Sequence[Tensor]) -> torch.fx.GraphModule:
+    """The operators that one real call runs. Other tensors that it uses become attributes of the graph."""
+    from torch.fx.experimental.proxy_tensor import make_fx  # slow to import
+
+    graph: torch.fx.GraphModule = make_fx(function)(*inputs)
+    forget_source(graph)
+    return graph
 
 
 def forget_source(graph: torch.fx.GraphModule) -> None:

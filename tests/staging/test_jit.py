@@ -20,7 +20,7 @@ from torch import nn
 
 import fgrad
 from fgrad import _torch
-from fgrad._staging import graph
+from fgrad._staging import compiling
 from fgrad._staging import jit as cache
 from tests.awkward_models import CASES
 from tests.truth import functional
@@ -186,7 +186,7 @@ def test_fresh_functions_with_one_graph_share_its_code(really_compiled):
 
 
 def test_without_a_compiler_it_warns_once_and_runs_the_graph(monkeypatch):
-    monkeypatch.setattr(graph, "_warned_of_compiler", cache.threading.Event())
+    monkeypatch.setattr(compiling, "_warned_of_compiler", cache.threading.Event())
     settings = {"cpp.cxx": (None, "no-such-compiler"), "fx_graph_cache": False}
     with torch._inductor.config.patch(settings), warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", fgrad.FgradWarning)
