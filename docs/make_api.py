@@ -17,6 +17,7 @@ MODULES = (
     "fgrad.tree",
     "fgrad.random",
     "fgrad.optim",
+    "fgrad.debug",
     "fgrad.curvature",
     "fgrad.influence",
     "fgrad.influence.evaluate",

@@ -4,7 +4,8 @@ import importlib
 from types import ModuleType
 from typing import TYPE_CHECKING
 
-from fgrad import nn, optim, random, tree
+from fgrad import debug, nn, optim, random, tree
+from fgrad.debug.nans import debug_nans
 from fgrad.errors import ChangedError, FgradWarning, MissingKeyError, WriteToClosureError
 from fgrad.io import StorageError, load, save
 from fgrad.per_example import ExampleGrads, Report, check, per_example_grad
@@ -12,6 +13,7 @@ from fgrad.transforms import (
     checkpoint,
     custom_jvp,
     custom_vjp,
+    disable_jit,
     eval_shape,
     grad,
     hessian,
@@ -47,6 +49,9 @@ __all__ = [
     "curvature",
     "custom_jvp",
     "custom_vjp",
+    "debug",
+    "debug_nans",
+    "disable_jit",
     "eval_shape",
     "grad",
     "hessian",

@@ -12,9 +12,10 @@ from torch import Tensor
 from fgrad import _torch
 from fgrad._batching.batch import Batch, join_trees
 from fgrad._batching.watcher import MapWatcher, Split, Unsupported
-from fgrad._core.driver import copies, guarded
+from fgrad._core.driver import copies, counted, guarded
 from fgrad._core.indices import Indices, chunks
 from fgrad._core.interceptor import interceptors
+from fgrad._core.output import muted
 from fgrad._core.plan import Plan, recall, remember
 from fgrad._core.trees import map_tensor_leaves
 from fgrad._core.watcher import Outcome, Restart
@@ -100,7 +101,8 @@ def map_over(
         return join_trees(results, [range(len(indices))], _RESULT)
 
     if not batch.size:
-        return map_tensor_leaves(lambda tensor: tensor[:0], alone(function, batch.made_up(), 0)), None
+        with muted():
+            return map_tensor_leaves(lambda tensor: tensor[:0], alone(function, batch.made_up(), 0)), None
     collectors = [interceptor for interceptor in interceptors() if interceptor.keeps_tensors]
     if collectors and batch.size == 1:
         return in_loop([0]), None
@@ -147,13 +149,15 @@ def in_groups(
         except Exception as error:
             return Unsupported.because(error)
 
-    while pending:
-        group = pending.pop()
+    def without_draws(group: Indices) -> T | Outcome:
         outcome, drawn = draws.attempt(functools.partial(attempt, group)) if draws else (attempt(group), None)
         if drawn:  # all examples of a pass would share the numbers
-            outcome = Unsupported(
-                f"it draws from {drawn}. Draw with fgrad.random, from a key for each example"
-            )
+            return Unsupported(f"it draws from {drawn}. Draw with fgrad.random, from a key for each example")
+        return outcome
+
+    while pending:
+        group = pending.pop()
+        outcome = counted(without_draws, group)
         if not isinstance(outcome, Outcome):
             done.groups.append(group)
             done.results.append(cast(T, outcome))

@@ -7,17 +7,27 @@ from typing import TypeVar
 
 from torch import Tensor
 
+from fgrad._core.output import Held
 from fgrad._core.plan import EMPTY, Plan
 from fgrad._core.watcher import Outcome, Restart, Watcher
 from fgrad._kernels.draws import Keys
 from fgrad.errors import WriteToClosureError
 
+A = TypeVar("A")
 T = TypeVar("T")
+
+
+def counted(attempt: Callable[[A], T], argument: A) -> T:
+    """`attempt(argument)`, which prints nothing if it gives an outcome."""
+    with Held() as lines:
+        if isinstance(result := attempt(argument), Outcome):
+            lines.clear()
+    return result
 
 
 def until_done(attempt: Callable[[Plan], T | Outcome], plan: Plan = EMPTY) -> T:
     """Repeat an attempt that can only ask for restarts. Plans only grow, so this ends."""
-    while isinstance(result := attempt(plan), Outcome):
+    while isinstance(result := counted(attempt, plan), Outcome):
         assert isinstance(result, Restart)
         if plan.covers(result.needs):
             raise WriteToClosureError(

@@ -9,26 +9,21 @@ import threading
 import weakref
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, ParamSpec, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from fgrad import _torch
-from fgrad._core.arguments import check_callable, transformed
 from fgrad._core.driver import guarded
-from fgrad._core.watcher import running
+from fgrad._core.output import Held, emit
 from fgrad._objects.parts import Sealed
 from fgrad._staging.graph import Broken, Graph, laid_out
 from fgrad._staging.recording import Changing, Trace, Uncompiled, record
-from fgrad._staging.signature import Signature, descriptions, static_names, substituted, with_statics
+from fgrad._staging.signature import Signature, descriptions, substituted
 from fgrad._torch import tracing
 from fgrad._torch.devices import autocast_settings
 from fgrad.errors import warn
 from fgrad.tree.core import Tree
-
-P = ParamSpec("P")
-T = TypeVar("T")
 
 MOST_SIGNATURES = 32  # for one function; the least recently used goes first
 MOST_BRANCHES = 4  # graphs for one signature
@@ -37,40 +32,16 @@ WARN_AFTER = 6  # compilations
 FREE_COMPILATIONS = 8  # for one signature
 CALLS_PER_COMPILATION = 1000  # which earn it another
 
-_caches: weakref.WeakKeyDictionary[Any, _Cache] = weakref.WeakKeyDictionary()
+_caches: weakref.WeakKeyDictionary[Any, Cache] = weakref.WeakKeyDictionary()
 _compiling = threading.RLock()  # torch's tracer and compiler keep global state
 _THIS_ONCE = Uncompiled(None)  # the next call may compile
 
 
-def jit(
-    f: Callable[P, T], *, static_argnums: int | Sequence[int] = (), static_argnames: str | Sequence[str] = ()
-) -> Callable[P, T]:
-    """The same function, compiled once for each tree structure, shapes, dtypes, devices and static values.
-
-    Tensors and Python floats among the arguments are traced. All other leaves are static, as are the
-    arguments that `static_argnums` and `static_argnames` name. Tensors in the closures and globals that `f`
-    names are read anew on each call; a change to another value there compiles again. A function that keeps
-    changing such state itself runs uncompiled, with a warning. Put `jit` outermost: inside another transform,
-    or where plain autograd records its result, it just calls `f`.
-
-    >>> step = fgrad.jit(lambda w, rate: w - rate * fgrad.grad(lambda w: w.square().sum())(w))
-    >>> step(torch.ones(2), 0.25)
-    tensor([0.5000, 0.5000])
-    """
-    check_callable(f)
-    statics = static_names(f, static_argnums, static_argnames)
-    cache = _Cache()
+def cache_of(f: Callable[..., Any]) -> Cache:
+    cache = Cache()
     with contextlib.suppress(TypeError):  # unhashable, or no weak references
         cache = _caches.setdefault(f, cache)
-
-    @transformed(f)
-    def compiled(*args: P.args, **kwargs: P.kwargs) -> T:
-        if running.watchers or _torch.current_level() is not None or _torch.sees_every_operation():
-            return f(*args, **kwargs)
-        result: T = cache.call(f, with_statics(args, kwargs, statics) if statics else (args, kwargs))
-        return result
-
-    return compiled
+    return cache
 
 
 @dataclass
@@ -82,7 +53,7 @@ class _Miss:
 
 
 @dataclass
-class _Entry:
+class Entry:
     graphs: list[Graph] = field(default_factory=list)
     is_uncompiled: bool = False
     calls: int = 0
@@ -114,14 +85,18 @@ class _Entry:
             _warn_uncompiled(reason)
 
 
-class _Cache(Sealed):
+Otherwise = Callable[[Entry, Callable[..., Any], Tree, Signature], Any]
+
+
+class Cache(Sealed):
     def __init__(self) -> None:
-        self._entries: collections.OrderedDict[Hashable, _Entry] = collections.OrderedDict()
+        self._entries: collections.OrderedDict[Hashable, Entry] = collections.OrderedDict()
         self._lock = threading.Lock()
         self._compilations = 0
         self._last: dict[str, str] = {}
 
-    def call(self, f: Callable[..., Any], arguments: Tree) -> Any:
+    def call(self, f: Callable[..., Any], arguments: Tree, otherwise: Otherwise) -> Any:
+        """`otherwise` makes the call where no graph can."""
         try:
             signature = Signature(arguments)
             key = (
@@ -156,23 +131,23 @@ class _Cache(Sealed):
                     continue
                 answer = self._compiled(entry, f, arguments, signature, result.changed)
                 if answer is _THIS_ONCE:  # locked, so that no other trace takes its effects back
-                    return _call_uncompiled(entry, f, arguments, signature)
+                    return otherwise(entry, f, arguments, signature)
             if not isinstance(answer, Uncompiled):
                 return answer[0]
-            result = _call_uncompiled(entry, f, arguments, signature)  # an error of the user's surfaces here
+            result = otherwise(entry, f, arguments, signature)  # an error of the user's surfaces here
             entry.give_up(answer.reason)
             return result
-        return _call_uncompiled(entry, f, arguments, signature)
+        return otherwise(entry, f, arguments, signature)
 
-    def _new_entry(self, key: Hashable) -> _Entry:
+    def _new_entry(self, key: Hashable) -> Entry:
         with self._lock:
-            entry = self._entries.setdefault(key, _Entry())
+            entry = self._entries.setdefault(key, Entry())
             if len(self._entries) > MOST_SIGNATURES:
                 self._entries.popitem(last=False)
         return entry
 
     def _compiled(
-        self, entry: _Entry, f: Callable[..., Any], arguments: Tree, signature: Signature, changed: str | None
+        self, entry: Entry, f: Callable[..., Any], arguments: Tree, signature: Signature, changed: str | None
     ) -> list[Tree] | Uncompiled:
         """Traces the function, and gives the call's result in a list unless it must still run."""
         roots = (f, *signature.objects)
@@ -188,12 +163,14 @@ class _Cache(Sealed):
         entry.compilations += 1
         if isinstance(first, Trace):
             graph = self._add(entry, first, signature, descriptions(arguments), changed)
-            result = graph(signature, first.closed_over, roots)
+            result = _run(graph, signature, first.closed_over, roots)
             # Compiled arithmetic may round otherwise, and so break an assumption at once.
             if type(result) is Broken:
                 first.undo()
                 return _THIS_ONCE
             return [result]
+        for line in first.printed:
+            emit(line)
         entry.is_watched = False
         entry.restless += 1
         if entry.restless == MOST_RESTLESS:
@@ -208,7 +185,7 @@ class _Cache(Sealed):
         return first.results or _THIS_ONCE
 
     def _add(
-        self, entry: _Entry, traced: Trace, signature: Signature, now: dict[str, str], changed: str | None
+        self, entry: Entry, traced: Trace, signature: Signature, now: dict[str, str], changed: str | None
     ) -> Graph:
         graph = Graph(traced, signature.tensors)
         entry.graphs, entry.restless = [graph, *entry.graphs[: MOST_BRANCHES - 1]], 0
@@ -235,11 +212,22 @@ def _first_fitting(graphs: list[Graph], signature: Signature, roots: Sequence[An
     for graph in graphs:
         if isinstance(closed_over := graph.closed_over(roots), str):
             changed = changed or closed_over
-        elif type(result := graph(signature, closed_over, roots)) is Broken:
+        elif type(result := _run(graph, signature, closed_over, roots)) is Broken:
             broken.append(result)
         else:
             return result
     return _Miss(f"the value read at {broken[-1].line}" if broken else changed, len(broken))
+
+
+def _run(
+    graph: Graph, signature: Signature, closed_over: list[Tensor], roots: Sequence[Any]
+) -> Tree | Broken:
+    if not graph.assumptions:
+        return graph(signature, closed_over, roots)
+    with Held() as lines:
+        if type(result := graph(signature, closed_over, roots)) is Broken:
+            lines.clear()
+    return result
 
 
 def _warn_uncompiled(reason: str) -> None:
@@ -251,16 +239,23 @@ def _call_with(f: Callable[..., Any], arguments: Tree, tensors: Sequence[Any]) -
     return f(*args, **kwargs)
 
 
-def _call_uncompiled(entry: _Entry, f: Callable[..., Any], arguments: Tree, signature: Signature) -> Any:
-    def run(tensors: list[Tensor]) -> Any:
-        return _call_with(f, arguments, [signature.floats.get(n, tensor) for n, tensor in enumerate(tensors)])
+def _call_on(f: Callable[..., Any], arguments: Tree, signature: Signature, tensors: list[Tensor]) -> Any:
+    return _call_with(f, arguments, [signature.floats.get(n, tensor) for n, tensor in enumerate(tensors)])
 
+
+def call_uncompiled(entry: Entry, f: Callable[..., Any], arguments: Tree, signature: Signature) -> Any:
     if entry.is_watched:
         try:
+            run = functools.partial(_call_on, f, arguments, signature)
             return guarded(run, signature.tensors, refuse_draws=True)
         except Exception as error:
             if not tracing.is_from_compiler(error):
                 raise
             entry.is_watched = False
-    # With no watcher to notice a write, any argument may get one. Autograd itself protects its leaves.
-    return run([t if t.requires_grad and t.is_leaf else t.clone() for t in signature.tensors])
+    return call_on_copies(f, arguments, signature)
+
+
+def call_on_copies(f: Callable[..., Any], arguments: Tree, signature: Signature) -> Any:
+    """With no watcher to notice a write, any argument may get one. Autograd itself protects its leaves."""
+    tensors = [t if t.requires_grad and t.is_leaf else t.clone() for t in signature.tensors]
+    return _call_on(f, arguments, signature, tensors)

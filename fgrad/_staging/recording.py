@@ -11,6 +11,7 @@ from torch import Tensor
 
 from fgrad import _torch, tree
 from fgrad._core.driver import copies, until_done
+from fgrad._core.output import Line, unheard
 from fgrad._core.plan import Plan
 from fgrad._core.trees import Layout, tensor_leaves
 from fgrad._core.watcher import Outcome
@@ -68,6 +69,7 @@ class Changing:
     changes: list[Change]
     results: list[Tree]  # the call's result, or nothing if the trace was taken back
     undo: Callable[[], None]
+    printed: Sequence[Line] = ()  # by that call
 
 
 def record(
@@ -83,7 +85,13 @@ def record(
     has_slope_at_bounds()  # found out where no tracer is looking
     recording = _Recording(function, tensors, floats, dependencies)
     try:
-        return until_done(recording.attempt)
+        with unheard() as lines:
+            answer = until_done(recording.attempt)
+        if isinstance(answer, Changing) and answer.results:  # the trace was the call itself
+            answer.printed = lines
+        elif isinstance(answer, Trace):
+            drop_void_prints(answer.graph, lines)
+        return answer
     except WriteToClosureError:
         raise
     except Exception as error:
@@ -218,6 +226,17 @@ class _Run:
             if self.tracer.reads_in_python or reachable_tensors(entries)
         }
         return tensor_leaves(self.output) + ([torch.stack(self.tracer.checks)] if self.tracer.checks else [])
+
+
+def drop_void_prints(module: torch.fx.GraphModule, lines: Sequence[Line]) -> None:
+    """Those that gave none of the lines of the trace. They are from runs that a transform started again."""
+    kept = {line.template for line in lines}
+    prints = (node for node in module.graph.nodes if str(node.target) == "fgrad.print.default")
+    if void := [node for node in prints if node.args[0] not in kept]:
+        for node in void:
+            module.graph.erase_node(node)
+        module.recompile()
+        tracing.forget_source(module)
 
 
 def _constants(graph: torch.fx.GraphModule) -> dict[int, Tensor]:

@@ -39,6 +39,9 @@ def is_unobserved() -> bool:
     return is_plain and all(isinstance(mode, DeviceContext) for mode in modes)
 
 
+count_modes: Callable[[], int] = torch._C._len_torch_dispatch_stack
+
+
 def is_in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 

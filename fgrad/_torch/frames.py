@@ -12,6 +12,15 @@ from typing import Any
 
 import torch.nn.functional as F
 
+_PASSING_ON = (
+    "torch.overrides.",
+    "torch._tensor.",
+    "torch.functional.",
+    "torch.nn.functional.",
+    "torch._jit_",
+)
+_LAYERS = "torch.nn.modules."
+
 
 @functools.cache
 def body_of(function: Any) -> Callable[..., Any]:
@@ -35,13 +44,25 @@ def module_of(frame: FrameType | None) -> str:
 
 def is_asked_by_machinery(func: object) -> bool:
     """Whether torch or fgrad itself made the call that a mode is handling. They need the truth."""
+    return module_of(_asking_frame(func)).startswith(("torch.", "fgrad."))
+
+
+def is_asked_by_library(func: object) -> bool:
+    """The same, but not where torch's functions or layers only pass on what the user asked for."""
+    asker = _asking_frame(func)
+    while asker and module_of(asker).startswith(_PASSING_ON):
+        asker = asker.f_back
+    return module_of(asker).startswith(("torch.", "fgrad.")) and not module_of(asker).startswith(_LAYERS)
+
+
+def _asking_frame(func: object) -> FrameType | None:
     asker = None
     for frame, _ in traceback.walk_stack(sys._getframe()):
         if frame.f_code.co_name == "__torch_function__":  # inner modes pass the call on
             if frame.f_locals.get("func") != func:
                 break
             asker = frame.f_back
-    return module_of(asker).startswith(("torch.", "fgrad."))
+    return asker
 
 
 def is_inside_function() -> bool:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -31,6 +31,15 @@ def protect_from_overflow(output: Tensor, seen_nodes: int) -> None:
     """For a graph of which Python has seen so many nodes."""
     if seen_nodes > _DEEP:
         nodes([output])
+
+
+running_node: Callable[[], Any] = torch._C._current_autograd_node  # in a backward pass
+next_node_number: Callable[[], int] = torch.autograd._get_sequence_nr
+
+
+def node_number(node: Any) -> int:
+    """Nodes are numbered in the order in which a thread makes them."""
+    return int(node._sequence_nr())
 
 
 def function_of(node: object) -> Any:

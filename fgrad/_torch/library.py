@@ -12,7 +12,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._library import simple_registry
 from torch._library.autograd import supports_tensorlist
+from torch._library.effects import EffectType
 from torch.utils._pytree import tree_map_only
 
 from fgrad import _torch
@@ -31,6 +33,12 @@ def is_foreign(func: Any) -> bool:
     if isinstance(func, torch._ops.OpOverloadPacket):
         return is_foreign_name(func._qualified_op_name)
     return isinstance(func, torch._ops.OpOverload) and is_foreign_name(func.name())
+
+
+def mark_as_effect(operator: Any) -> None:
+    """Compilers then keep each call, in order. torch's own function for this imports the compiler."""
+    simple_registry.singleton.find(operator.name()).effect.register(EffectType.ORDERED)
+    torch.fx.node.has_side_effect(operator)
 
 
 def is_generated(function: Any) -> bool:

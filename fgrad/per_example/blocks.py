@@ -13,6 +13,7 @@ from torch import Tensor
 from fgrad import _torch
 from fgrad._batching.batch import join_trees
 from fgrad._core.indices import chunks
+from fgrad._core.output import muted
 from fgrad._core.results import warn_unused
 from fgrad._objects.snapshot import Snapshot
 from fgrad._torch.devices import autocast_settings, under_autocast
@@ -131,7 +132,8 @@ class Blocks:
     def _compute(self, number: int) -> Block:
         # The first results are kept, so they get their graph whatever the mode is now.
         has_graph = self._records and (torch.is_grad_enabled() or number == len(self._seen))
-        with torch.set_grad_enabled(has_graph), under_autocast(self._autocast):
+        once = muted() if number < len(self._seen) else contextlib.nullcontext()
+        with torch.set_grad_enabled(has_graph), under_autocast(self._autocast), once:
             return self._note(number, self._pass(self._examples, self.chunks[number]))
 
     def _note(self, number: int, block: Block) -> Block:

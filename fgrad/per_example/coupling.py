@@ -13,6 +13,7 @@ from torch import Tensor
 
 from fgrad import _torch
 from fgrad._core.indices import Indices
+from fgrad._core.output import muted
 from fgrad._factors.leaf import add_up
 from fgrad._factors.terms import wide
 from fgrad.errors import tolerating
@@ -46,7 +47,7 @@ def only_compares_examples(gradient_pass: GradientPass, examples: Examples, firs
                     _varying.add(gradient_pass.loss)
             return False
         is_constant = False
-        with tolerating(), torch.no_grad():  # the loss may take single examples only
+        with tolerating(), torch.no_grad(), muted():  # the loss may take single examples only
             block, size = first, examples.size
             if len(first.loss) < size:  # neighbours may be too much alike to be compared
                 rows = sorted({*range(min(_FEW, size)), *range(size - 1, 0, -max(size // _FEW, 1))})

@@ -1,12 +1,12 @@
 """Function transforms."""
 
-from fgrad._staging.jit import jit
 from fgrad.transforms import routing as _routing  # noqa: F401  (registers its interception)
 from fgrad.transforms.checkpoint import checkpoint
 from fgrad.transforms.custom import custom_jvp, custom_vjp, stop_gradient
 from fgrad.transforms.eval_shape import eval_shape
 from fgrad.transforms.grad import grad, value_and_grad
 from fgrad.transforms.jacobians import hessian, hvp, jacfwd, jacrev
+from fgrad.transforms.jit import disable_jit, jit
 from fgrad.transforms.linear import jvp, linearize, vjp
 from fgrad.transforms.scan import scan
 from fgrad.transforms.vmap import vmap
@@ -15,6 +15,7 @@ __all__ = [
     "checkpoint",
     "custom_jvp",
     "custom_vjp",
+    "disable_jit",
     "eval_shape",
     "grad",
     "hessian",

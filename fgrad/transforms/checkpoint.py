@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar, cast
 
@@ -11,6 +12,7 @@ from torch import Tensor
 from fgrad import _torch
 from fgrad._core.arguments import check_callable, transformed
 from fgrad._core.driver import guarded
+from fgrad._core.output import muted
 from fgrad._core.trees import Layout, has_gradient, tensor_leaves
 from fgrad._core.watcher import is_differentiated, running
 from fgrad._objects.binding import bound_now
@@ -43,7 +45,8 @@ def checkpoint(f: Callable[P, T]) -> Callable[P, T]:
 
         def call(arguments: Any) -> T:
             function: Callable[..., T] = first[0] if first else as_it_is_now
-            result = function(*arguments[0], **arguments[1])
+            with contextlib.nullcontext() if first else muted():
+                result = function(*arguments[0], **arguments[1])
             first.clear()
             return result
 

@@ -14,6 +14,7 @@ from torch import Tensor
 from fgrad import _torch, tree
 from fgrad._core.arguments import check_callable
 from fgrad._core.driver import guarded
+from fgrad._core.output import muted
 from fgrad._core.results import is_pair
 from fgrad._core.trees import Layout, floating_leaves, has_gradient, map_tensor_leaves, tensor_leaves
 from fgrad._core.watcher import is_differentiated
@@ -130,7 +131,8 @@ class custom_vjp(_Custom[P, T]):
             nondiff, primals = self._parts(own)
             # The kept residuals are constants. For a second derivative they must depend on the arguments.
             is_second = any(map(is_differentiated, floating_leaves(primals)))
-            residuals = fwd(*own)[1] if is_second else kept.filled(saved[len(arguments) :])
+            with muted():
+                residuals = fwd(*own)[1] if is_second else kept.filled(saved[len(arguments) :])
             found = _vectors(bwd(*nondiff, residuals, result.of_vectors(cotangents)), primals)
             return self._spread(own, found)
 

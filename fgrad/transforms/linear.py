@@ -12,6 +12,7 @@ from torch import Tensor
 from fgrad import _torch, tree
 from fgrad._core.arguments import check_callable
 from fgrad._core.driver import guarded
+from fgrad._core.output import Held
 from fgrad._core.plan import UNFUSED
 from fgrad._core.results import split_aux
 from fgrad._core.trees import Layout, floating_leaves, has_gradient, map_tensor_leaves
@@ -188,18 +189,20 @@ def push_forward(
                 found = push_forward(function, marked, others, tangents)
             result: tuple[Tree, Tree, list[Tensor]] = map_tensor_leaves(torch.clone, found)
             return result
-    try:
-        with forward.Level() as level:
-            # A tangent takes its primal's strides, which must not overlap.
-            primals = (tensor.contiguous() if 0 in tensor.stride() else tensor for tensor in marked)
-            duals = list(map(level.dual, primals, tangents))
-            traced = guarded(function, [*duals, *others], UNFUSED, is_forward=True)
-            output, aux = map_tensor_leaves(level.primal, traced)
-            pushed = list(map(level.tangent, floating_leaves(traced[0])))
-            if level.kept_its_tangents:
-                return output, aux, pushed
-    except RuntimeError as error:
-        if not messages.lacks_forward_rule(error):
-            raise
+    with Held() as lines:
+        try:
+            with forward.Level() as level:
+                # A tangent takes its primal's strides, which must not overlap.
+                primals = (tensor.contiguous() if 0 in tensor.stride() else tensor for tensor in marked)
+                duals = list(map(level.dual, primals, tangents))
+                traced = guarded(function, [*duals, *others], UNFUSED, is_forward=True)
+                output, aux = map_tensor_leaves(level.primal, traced)
+                pushed = list(map(level.tangent, floating_leaves(traced[0])))
+                if level.kept_its_tangents:
+                    return output, aux, pushed
+        except RuntimeError as error:
+            if not messages.lacks_forward_rule(error):
+                raise
+        lines.clear()
     output, aux, push = linearized(function, marked, others)  # torch lacks a forward rule for some operation
     return output, aux, push(tangents)

@@ -18,6 +18,7 @@ from torch import Tensor
 
 from fgrad import _torch, random, tree
 from fgrad._core.interceptor import Interceptor, interceptors
+from fgrad._core.output import muted
 from fgrad._core.plan import UNFUSED
 from fgrad._core.trees import has_gradient
 from fgrad._core.watcher import Outcome, Watcher, is_differentiated
@@ -128,7 +129,7 @@ class Call:
     def _forward(self, watcher: _Transparent) -> _Saved | None:
         args, ctx = _copies(self.args), FunctionContext(needs_input_grad=self.needs)
         before = reachable([args, self.kwargs, self.function.backward], NEAR)
-        with self.autocast:
+        with self.autocast, muted():
             outputs = watcher.follow(lambda: ctx.run_forward(self.function, args, self.kwargs))
         kept, structure = tree.flatten(vars(ctx))
         by_rule = {id(output): n for n, output in enumerate(outputs) if id(output) not in ctx.fgrad_constants}
@@ -171,7 +172,8 @@ class Call:
         vectors = [v if v is None else _linked(v, links) for v in vectors]
         watcher.is_backward, watcher.has_run_kernel, watcher.has_detached = True, False, False
         # Outside grad mode `once_differentiable` does nothing, and the watcher follows all the same.
-        with torch.no_grad() if graph.is_once_differentiable(self.function) else contextlib.nullcontext():
+        is_once = graph.is_once_differentiable(self.function)
+        with torch.no_grad() if is_once else contextlib.nullcontext(), muted():
             redone = watcher.follow(lambda: self.function.backward(saved.ctx, *vectors))
         pairs = list(zip(found, redone, strict=False))
         given = _differentiated(vectors)
