@@ -427,7 +427,7 @@ ERRORS = {
     "a generator and holds no tensors": lambda: optim.sgd(0.1).init(torch.nn.Linear(1, 1).parameters()),
     'torch.int64 at "seen"': lambda: optim.adam(0.1).init({"seen": torch.tensor(1)}),
     'Did you mean "weight"': lambda: optim.adamw(0.1, mask="wieght").init(W),
-    "Cannot use a dict as a filter": lambda: optim.adamw(0.1, mask={"weight": True}),
+    "Cannot use a dict as a filter": lambda: optim.adamw(0.1, mask={"weight": 1.0}),
     r"adamw .* update\(grads, state, params\)": lambda: update(optim.adamw(0.1), params=None),
     "add_decayed_weights .* needs them": lambda: update(with_l2(optim.sgd(0.1)), params=None),
     'state.mu does not match grads: missing "b"': lambda: update(optim.adam(0.1), {**W, "b": torch.ones(1)}),

@@ -3,6 +3,10 @@
 import collections
 from typing import Any
 
+from fgrad.optim.averaging import EmaState
+from fgrad.optim.conditional import ApplyIfFiniteState, MultiStepsState
+from fgrad.optim.groups import MaskedState, PartitionState
+from fgrad.optim.injecting import InjectHyperparamsState
 from fgrad.optim.optimizers import AdamState, RmspropState, SgdState
 from fgrad.optim.transformations import EmptyState
 from fgrad.tree.nodes import MappingState, Node
@@ -13,7 +17,18 @@ BUILT_IN: dict[str, Any] = {
     "collections.deque": collections.deque(),
     **{
         f"fgrad.optim.{cls.__name__}": tuple.__new__(cls, [None] * len(cls._fields))
-        for cls in (AdamState, EmptyState, RmspropState, SgdState)
+        for cls in (
+            AdamState,
+            ApplyIfFiniteState,
+            EmaState,
+            EmptyState,
+            InjectHyperparamsState,
+            MaskedState,
+            MultiStepsState,
+            PartitionState,
+            RmspropState,
+            SgdState,
+        )
     },
 }
 _NAMES = {type(example): name for name, example in BUILT_IN.items()}

@@ -48,7 +48,7 @@ class Leaves:
             core.leaves_like(self.tree, tree, f"{self.owner}: {name} does not match {self.name}")
         if other.positions != self.positions:
             other.positions = self.positions
-            other.tensors = [_as_parameter(other.all[position]) for position in self.positions]
+            other.tensors = [as_parameter(other.all[position]) for position in self.positions]
         for position, mine, theirs in zip(self.positions, self.tensors, other.tensors, strict=True):
             if not isinstance(theirs, Tensor) or theirs.shape != mine.shape:
                 raise self.mismatch(
@@ -60,6 +60,17 @@ class Leaves:
                     f"{name} has {theirs.dtype}. Both must be real, or both complex."
                 )
         return other
+
+    def match_state(self, field: str, tree: Tree) -> Leaves:
+        """`match`, for a field of the state."""
+        try:
+            return self.match(f"state.{field}", tree)
+        except ValueError as error:
+            if set(core.paths(self.tree)) < set(core.paths(tree)):
+                raise ValueError(
+                    f"{error} To train a part, call init on that part: fgrad.partition(params, filter)[0]."
+                ) from None
+            raise
 
     def mismatch(self, other: Leaves, position: int, advice: str) -> ValueError:
         return ValueError(
@@ -74,14 +85,19 @@ class Leaves:
             leaves[position] = cast(new, old.dtype)
         return self.structure.unflatten(leaves)
 
-    def zeros(self) -> Tree:
+    def zeros(self, dtype: torch.dtype | None = None) -> Tree:
         """A moment's first value. It holds only tensors: an empty one where nothing can be trained."""
-        return self.structure.unflatten(
-            [
-                torch.zeros_like(leaf, dtype=wide_dtype(leaf)) if isinstance(leaf, Tensor) else torch.zeros(0)
-                for leaf in map(_as_parameter, self.all)
-            ]
-        )
+        if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
+            raise TypeError(f"{self.owner}: accumulator_dtype must be a floating dtype, but is {dtype!r}.")
+
+        def zeros(leaf: Any) -> Tensor:
+            if not isinstance(leaf, Tensor):
+                return torch.zeros(0)
+            if dtype is not None and leaf.is_complex():
+                return torch.zeros_like(leaf, dtype=torch.promote_types(dtype, torch.complex64))
+            return torch.zeros_like(leaf, dtype=dtype or wide_dtype(leaf))
+
+        return self.structure.unflatten([zeros(as_parameter(leaf)) for leaf in self.all])
 
     def _place(self, position: int) -> str:
         return place(core.paths(self.tree)[position])
@@ -104,6 +120,6 @@ def widened(tensor: Tensor) -> Tensor:
     return cast(tensor, wide_dtype(tensor))
 
 
-def _as_parameter(leaf: Any) -> Any:
+def as_parameter(leaf: Any) -> Any:
     """`fgrad.grad` differentiates Python floats, so they can be trained."""
     return torch.tensor(leaf, dtype=torch.float64) if isinstance(leaf, float) else leaf

@@ -15,9 +15,9 @@ from fgrad.optim.leaves import Leaves, cast, wide_dtype
 from fgrad.optim.scalars import Scalar, check, fitted, precise, zero_count
 from fgrad.optim.schedules import Schedule
 from fgrad.optim.smoothing import Floor, floor_under
-from fgrad.optim.transformations import GradientTransformation, WeightDecay, foreign_state
+from fgrad.optim.subsets import MaskLike
+from fgrad.optim.transformations import GradientTransformation, WeightDecay, check_state
 from fgrad.tree.core import Tree
-from fgrad.tree.filters import FilterLike
 
 Moments = dict[str, Tensor]
 
@@ -112,11 +112,11 @@ def adamw(
     eps_root: Scalar = 0.0,
     *,
     weight_decay: Scalar = 1e-4,
-    mask: FilterLike | None = None,
+    mask: MaskLike | None = None,
 ) -> GradientTransformation:
     """Adam with decoupled weight decay: `u = adam(g) - learning_rate * weight_decay * p`.
 
-    The filter `mask` selects the parameters that decay, by default all. `update` needs `params`.
+    `mask`, as in `masked`, selects the parameters that decay, by default all. `update` needs `params`.
 
     >>> optimizer = fgrad.optim.adamw(0.1, weight_decay=0.5, mask="w")
     >>> params = {"w": torch.tensor(1.0), "b": torch.tensor(1.0)}
@@ -227,10 +227,10 @@ def _optimizer(
         moments = {moment: weights.zeros() for moment in rule.moments}
         return rule.state_type(zero_count(weights.tensors), **moments)
 
-    def update(grads: Tree, state: Any, params: Tree = None) -> tuple[Tree, Any]:
+    def update(grads: Tree, state: Any, params: Tree = None, **extra: Any) -> tuple[Tree, Any]:
         _check_state(name, rule, state)
         given = Leaves(name, "grads", grads).check_trainable()
-        old = [given.match(f"state.{moment}", getattr(state, moment)) for moment in rule.moments]
+        old = [given.match_state(moment, getattr(state, moment)) for moment in rule.moments]
         rate, count = rate_at(state.count), state.count + 1
         updates, new = _steps(rule, rule.factors(rate, count), count, given, old)
         if decay is not None:
@@ -279,16 +279,10 @@ def _as_complex(pairs: Tensor) -> Tensor:
 
 
 def _check_state(name: str, rule: _Rule, state: Any) -> None:
-    if not isinstance(state, rule.state_type):
-        raise foreign_state(name, rule.state_type.__name__, state)
+    check_state(name, rule.state_type, state)
     held = [field for field, value in zip(state._fields[1:], state[1:], strict=True) if value is not None]
     if held != rule.moments:
         raise ValueError(
             f"{name}: the state holds the moments {held}, but these options need {rule.moments}. "
             "Make the state with this optimizer's init."
-        )
-    if state.count.ndim:
-        raise ValueError(
-            f"{name}: the state is a stack, with a count of shape {tuple(state.count.shape)}. "
-            "Call update inside fgrad.vmap, or pick one state with fgrad.tree.unstack."
         )

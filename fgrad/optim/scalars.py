@@ -12,9 +12,10 @@ from fgrad._torch import devices
 from fgrad.tree.core import describe
 
 Scalar: TypeAlias = float | Tensor
-Bounds: TypeAlias = Literal["finite", "at least 0", "above 0", "at least 0 and below 1"]
+Bounds: TypeAlias = Literal["a number", "finite", "at least 0", "above 0", "at least 0 and below 1"]
 
 _WITHIN: dict[Bounds, Callable[[float], bool]] = {
+    "a number": lambda value: not math.isnan(value),
     "finite": math.isfinite,
     "at least 0": lambda value: value >= 0,
     "above 0": lambda value: value > 0,

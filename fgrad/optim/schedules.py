@@ -1,7 +1,8 @@
 """Learning rates as functions of `t`, the number of steps taken so far. They give float64 tensors."""
 
+import itertools
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import TypeAlias
 
 import torch
@@ -155,6 +156,44 @@ def piecewise_constant_schedule(
         return rate
 
     return _curve(value, init_value, *scales.values())
+
+
+def join_schedules(schedules: Sequence[Schedule], boundaries: Sequence[int | Tensor]) -> Curve:
+    """The `schedules` one after another. The next starts at each of the `boundaries`, and counts from there.
+
+    >>> warmup, rest = fgrad.optim.linear_schedule(0.0, 1.0, 2), fgrad.optim.exponential_decay(1.0, 1, 0.5)
+    >>> fgrad.optim.join_schedules([warmup, rest], [2])(torch.arange(5)).tolist()
+    [0.0, 0.5, 1.0, 0.5, 0.25]
+    """
+    name, schedules, boundaries = "join_schedules", list(schedules), list(boundaries)
+    if not all(map(callable, schedules)):
+        raise TypeError(f"{name}: each schedule must be a function. For a number, use constant_schedule.")
+    if len(boundaries) != len(schedules) - 1:
+        raise ValueError(
+            f"{name}: give one boundary between each two schedules, not {len(boundaries)} for "
+            f"{len(schedules)} schedules."
+        )
+    for boundary in boundaries:
+        check(name, "at least 0", **{"each boundary": boundary})
+    known = [boundary for boundary in boundaries if not isinstance(boundary, Tensor)]
+    if any(first > second for first, second in itertools.pairwise(known)):
+        raise ValueError(f"{name}: boundaries count from step 0, so they must rise, but are {known}.")
+
+    def schedule(count: Scalar) -> Tensor:
+        t = count if isinstance(count, Tensor) else torch.tensor(count, dtype=_dtype_of(count))
+        rate = devices.widened(torch.zeros_like(t))
+        for part, start, stop in zip(schedules, [0, *boundaries], [*boundaries, None], strict=True):
+            is_now = t >= start if stop is None else (t >= start) & (t < stop)
+            # Outside its own steps a schedule may be NaN, which a derivative would pick up.
+            value = part(torch.where(is_now, t - start, 0))
+            rate = torch.where(is_now.to(rate.device), _beside(rate, value), rate)
+        return rate
+
+    return schedule
+
+
+def _dtype_of(count: float) -> torch.dtype:
+    return torch.int64 if isinstance(count, int) else torch.float64
 
 
 def _curve(formula: Callable[..., Tensor], *settings: Scalar) -> Curve:

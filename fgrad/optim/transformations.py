@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,16 +12,14 @@ from torch import Tensor
 from fgrad import tree
 from fgrad.optim.leaves import Leaves, widened
 from fgrad.optim.scalars import Scalar, check, fitted
+from fgrad.optim.subsets import Mask, MaskLike, overlaid, part_of
 from fgrad.tree.core import Tree, describe
-from fgrad.tree.filters import FilterLike, Scope
-
-
-class Update(Protocol):
-    def __call__(self, grads: Tree, state: Any, /, params: Tree = None) -> tuple[Tree, Any]: ...
 
 
 class GradientTransformation(NamedTuple):
     """Two pure functions: `state = init(params)` and `updates, state = update(grads, state, params=None)`.
+
+    `chain` and the wrappers pass further keyword arguments of `update` to each part that takes them.
 
     >>> signs = fgrad.optim.GradientTransformation(
     ...     init=lambda params: (),
@@ -31,7 +30,7 @@ class GradientTransformation(NamedTuple):
     """
 
     init: Callable[[Tree], Any]
-    update: Update
+    update: Callable[..., tuple[Tree, Any]]
 
 
 class EmptyState(NamedTuple):
@@ -41,16 +40,20 @@ class EmptyState(NamedTuple):
 def apply_updates(params: Tree, updates: Tree) -> Tree:
     """`params + updates`, tensor by tensor, in the dtypes of `params`.
 
+    `updates` may cover only a part, as `grad(wrt=)` gives it. The other parameters stay as they are.
+
     >>> fgrad.optim.apply_updates({"w": torch.ones(2), "name": "fc"}, {"w": -torch.ones(2), "name": "fc"})
     {'w': tensor([0., 0.]), 'name': 'fc'}
     """
     steps = Leaves("apply_updates", "updates", updates)
-    weights = steps.match("params", params).check_trainable()
+    part = part_of(params, updates, "apply_updates", ("params", "updates"))
+    weights = steps.match("params", part).check_trainable()
     if len(steps.tensors) < len(steps.all):
         for position, (weight, step) in enumerate(zip(weights.all, steps.all, strict=True)):
             if isinstance(weight, Tensor) and not isinstance(step, Tensor):
                 raise steps.mismatch(weights, position, "To keep a tensor as it is, give it zeros.")
-    return weights.rebuild(map(torch.add, weights.tensors, steps.tensors))
+    new = weights.rebuild(map(torch.add, weights.tensors, steps.tensors))
+    return new if part is params else overlaid(params, new)
 
 
 def chain(*parts: GradientTransformation) -> GradientTransformation:
@@ -61,22 +64,17 @@ def chain(*parts: GradientTransformation) -> GradientTransformation:
     >>> optimizer.update(w, optimizer.init(w))[0]
     tensor([-0.0600, -0.0800])
     """
-    for number, part in enumerate(parts, 1):
-        if not (hasattr(part, "init") and hasattr(part, "update")):
-            raise TypeError(
-                f"chain: argument {number} is {describe(part)}, not a GradientTransformation. "
-                "Write, for example, chain(clip_by_global_norm(1.0), adam(1e-3))."
-            )
+    parts = tuple(checked("chain", f"argument {number}", part) for number, part in enumerate(parts, 1))
 
     def init(params: Tree) -> tuple[Any, ...]:
         return tuple(part.init(params) for part in parts)
 
-    def update(grads: Tree, state: Any, params: Tree = None) -> tuple[Tree, tuple[Any, ...]]:
+    def update(grads: Tree, state: Any, params: Tree = None, **extra: Any) -> tuple[Tree, tuple[Any, ...]]:
         if type(state) is not tuple or len(state) != len(parts):
             raise foreign_state("chain", f"a tuple of length {len(parts)}", state)
         states = []
         for part, own in zip(parts, state, strict=True):
-            grads, own = part.update(grads, own, params)
+            grads, own = part.update(grads, own, params, **extra)
             states.append(own)
         return grads, tuple(states)
 
@@ -92,6 +90,16 @@ def scale(step_size: Scalar) -> GradientTransformation:
     """
     check("scale", "finite", step_size=step_size)
     return _stateless("scale", lambda grads, params: _scaled(grads, step_size))
+
+
+def set_to_zero() -> GradientTransformation:
+    """`u = 0`. In `partition` or `masked`, it freezes its part of the parameters.
+
+    >>> freeze, w = fgrad.optim.set_to_zero(), torch.ones(2)
+    >>> freeze.update(w, freeze.init(w))[0]
+    tensor([0., 0.])
+    """
+    return _stateless("set_to_zero", lambda grads, params: list(map(torch.zeros_like, grads.tensors)))
 
 
 def clip_by_global_norm(max_norm: Scalar) -> GradientTransformation:
@@ -113,8 +121,8 @@ def clip_by_global_norm(max_norm: Scalar) -> GradientTransformation:
     return _stateless("clip_by_global_norm", clipped)
 
 
-def add_decayed_weights(weight_decay: Scalar = 0.0, mask: FilterLike | None = None) -> GradientTransformation:
-    """`u = g + weight_decay * p` for the parameters that the filter `mask` selects, by default all.
+def add_decayed_weights(weight_decay: Scalar = 0.0, mask: MaskLike | None = None) -> GradientTransformation:
+    """`u = g + weight_decay * p` for the parameters that `mask` selects, as in `masked`, by default all.
 
     Chained before an optimizer, this is the `weight_decay` of torch's SGD, Adam and RMSprop.
 
@@ -132,19 +140,17 @@ def add_decayed_weights(weight_decay: Scalar = 0.0, mask: FilterLike | None = No
 
 
 class WeightDecay:
-    def __init__(self, owner: str, rate: Scalar, mask: FilterLike | None) -> None:
+    def __init__(self, owner: str, rate: Scalar, mask: MaskLike | None) -> None:
         check(owner, "at least 0", weight_decay=rate)
         self.rate = rate
-        self._mask = None if mask is None else tree.select(mask)
+        self._mask = None if mask is None else Mask(owner, mask)
 
     def selected(self, params: Leaves) -> list[bool]:
-        """For each tensor. Predicates see tensors alone, so they may ask for `ndim`."""
+        """For each tensor."""
         if self._mask is None:
             return [True] * len(params.tensors)
-        paths = tree.paths(params.tree)
-        named = [(paths[at], tensor) for at, tensor in zip(params.positions, params.tensors, strict=True)]
-        found = Scope(named, where="the parameters").matching(self._mask)
-        return [index in found for index in range(len(named))]
+        flags = self._mask(params.tree)
+        return [flags[position] for position in params.positions]
 
     def added(self, updates: list[Tensor], factor: Scalar, grads: Leaves, params: Tree) -> list[Tensor]:
         """`updates + factor * params`, where the mask selects."""
@@ -152,9 +158,38 @@ class WeightDecay:
             raise TypeError(
                 f"{grads.owner} decays the weights, so it needs them: call update(grads, state, params)."
             )
-        weights = grads.match("params", params)
+        weights = grads.match("params", part_of(params, grads.tree, grads.owner))
         rows = zip(updates, map(widened, weights.tensors), self.selected(weights), strict=True)
         return [u + p * fitted(factor, p) if is_selected else u for u, p, is_selected in rows]
+
+
+def checked(owner: str, name: str, part: Any) -> GradientTransformation:
+    """The part, with an `update` that drops the keyword arguments that it does not take."""
+    if not (callable(getattr(part, "init", None)) and callable(getattr(part, "update", None))):
+        raise TypeError(
+            f"{owner}: {name} is {describe(part)}, not a GradientTransformation. "
+            "Pass an optimizer, such as adam(1e-3)."
+        )
+    parameters = inspect.signature(part.update).parameters
+    if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
+        return GradientTransformation(part.init, part.update)
+    taken = tuple(parameters)[3:]
+
+    def update(grads: Tree, state: Any, params: Tree = None, **extra: Any) -> Any:
+        return part.update(grads, state, params, **{key: extra[key] for key in taken if key in extra})
+
+    return GradientTransformation(part.init, update)
+
+
+def check_state(owner: str, cls: type[tuple[Any, ...]], state: Any) -> None:
+    """For a state whose first field is a single number."""
+    if not isinstance(state, cls):
+        raise foreign_state(owner, cls.__name__, state)
+    if state[0].ndim:
+        raise ValueError(
+            f"{owner}: the state is a stack, of shape {tuple(state[0].shape)}. "
+            "Call update inside fgrad.vmap, or pick one state with fgrad.tree.unstack."
+        )
 
 
 def foreign_state(owner: str, expected: str, state: Any) -> TypeError:
@@ -178,7 +213,7 @@ def _stateless(
         check_params(Leaves(name, "params", params).check_trainable())
         return EmptyState()
 
-    def update(grads: Tree, state: Any, params: Tree = None) -> tuple[Tree, EmptyState]:
+    def update(grads: Tree, state: Any, params: Tree = None, **extra: Any) -> tuple[Tree, EmptyState]:
         if not isinstance(state, EmptyState):
             raise foreign_state(name, "EmptyState", state)
         given = Leaves(name, "grads", grads).check_trainable()

@@ -108,7 +108,7 @@ class Trainer:
     ) -> None:
         require_counts(epochs=epochs)
         check_count("batch_size", batch_size)
-        if not isinstance(optimizer, optim.GradientTransformation):
+        if not isinstance(optimizer, optim.GradientTransformation | optim.MultiSteps):
             raise TypeError(
                 f"optimizer is {describe(optimizer)}. Pass one from fgrad.optim, such as sgd(0.1)."
             )
