@@ -9,8 +9,10 @@ The streams are not fit for cryptography.
 from __future__ import annotations
 
 import math
+import numbers
 import operator
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -18,7 +20,18 @@ from torch import Tensor
 from fgrad import _torch
 from fgrad._torch import devices
 
-__all__ = ["bernoulli", "categorical", "fold_in", "key", "normal", "permutation", "split", "uniform"]
+__all__ = [
+    "bernoulli",
+    "categorical",
+    "choice",
+    "fold_in",
+    "key",
+    "normal",
+    "permutation",
+    "randint",
+    "split",
+    "uniform",
+]
 
 Shape = int | Sequence[int]
 Device = torch.device | str | None
@@ -33,6 +46,8 @@ _FIRST_MULTIPLIER = _signed(0xBF58476D1CE4E5B9)
 _SECOND_MULTIPLIER = _signed(0x94D049BB133111EB)
 # Separate streams, so that a key's draws say nothing of the keys made from it.
 _DRAWS, _SPLITS, _FOLDS = 0, 0x243F6A8885A308D3, 0x13198A2E03707344
+_INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
+_DIGIT = 2**30 - 1
 
 
 def key(seed: int, *, device: Device = None) -> Tensor:
@@ -173,6 +188,137 @@ def permutation(key: Tensor, x: int | Tensor, axis: int = 0) -> Tensor:
     if isinstance(x, Tensor) and x.ndim:
         return x.index_select(axis, bits(key, x.shape[axis], x.device).argsort())
     return bits(key, operator.index(x)).argsort()
+
+
+def randint(
+    key: Tensor,
+    shape: Shape,
+    minval: int | Tensor,
+    maxval: int | Tensor,
+    dtype: torch.dtype = torch.int64,
+    *,
+    device: Device = None,
+) -> Tensor:
+    """Integers in `[minval, maxval)`, all equally likely however wide the range is.
+
+    Bounds that are tensors broadcast with `shape`, and are clamped to what `dtype` holds. Where such a range
+    is empty, the result is `minval`.
+
+    >>> fgrad.random.randint(fgrad.random.key(0), (100,), 1, 4).unique()
+    tensor([1, 2, 3])
+    """
+    if dtype not in _INTEGERS:
+        raise TypeError(f"randint takes (key, shape, minval, maxval) and an integer dtype, not {dtype!r}.")
+    shape, device = _covering(shape, device, minval, maxval)
+    words = bits(key, (*shape, 2), device)
+    low = _bound(minval, "minval", dtype, words.device)
+    last = _bound(maxval, "maxval", dtype, words.device, excluded=1)
+    if isinstance(low, Tensor) or isinstance(last, Tensor):
+        last = last.clamp(min=low) if isinstance(last, Tensor) else low.clamp(min=last)
+    elif last < low:
+        raise ValueError(f"randint leaves maxval out, so it must be above {minval}, but is {maxval}.")
+    return _between(words, low, last).to(dtype)
+
+
+def choice(
+    key: Tensor,
+    a: int | Tensor,
+    shape: Shape = (),
+    replace: bool = True,
+    p: Tensor | Sequence[float] | None = None,
+    axis: int = 0,
+) -> Tensor:
+    """Entries of `a` along `axis`, or of `arange(a)`. In the result, `shape` takes the place of that axis.
+
+    `p` has a weight for each entry, by default all the same, and need not add up to 1. Without `replace`, no
+    entry comes twice: each is drawn from those that are left.
+
+    >>> fgrad.random.choice(fgrad.random.key(0), 4, (2,), replace=False, p=[0, 1, 0, 1]).sort().values
+    tensor([1, 3])
+    """
+    if not isinstance(a, Tensor | numbers.Integral):
+        raise TypeError(f"choice draws from a tensor or from arange(a), but got a {type(a).__name__}.")
+    table = a if isinstance(a, Tensor) and a.ndim else None
+    size, shape = operator.index(a) if table is None else table.size(axis), _sizes(shape)
+    count, device = math.prod(shape), next(x for x in (table, p, single(key)) if isinstance(x, Tensor)).device
+    if size < (min(count, 1) if replace else count):
+        raise ValueError(
+            f"choice cannot draw {count} of {size} entries{'' if replace else ' without replacement'}."
+        )
+    if not count:
+        indices = bits(key, shape, device)
+    elif p is not None:
+        indices = _weighted(key, _weights(p, size, 1 if replace else count, device), count, replace)
+    elif replace:
+        indices = randint(key, count, 0, size, device=device)
+    else:
+        indices = bits(key, size, device).topk(count).indices
+    indices = indices.to(device).reshape(shape)
+    if table is None:
+        return indices
+    axis %= table.ndim
+    picked = table.index_select(axis, indices.flatten())
+    return picked.reshape((*table.shape[:axis], *shape, *table.shape[axis + 1 :]))
+
+
+def _bound(value: int | Tensor, name: str, dtype: torch.dtype, device: Device, excluded: int = 0) -> Any:
+    """The first or last value of a range."""
+    info = torch.iinfo(dtype)
+    if isinstance(value, Tensor):
+        if value.dtype not in _INTEGERS:
+            raise TypeError(f"The {name} must be an integer, not a {value.dtype} tensor.")
+        return (value.to(device, torch.int64).clamp(min=info.min + excluded) - excluded).clamp(max=info.max)
+    _word(value, name)
+    if not info.min <= operator.index(value) - excluded <= info.max:
+        raise ValueError(f"The {name} {value} is beyond {dtype}. Pass a wider dtype.")
+    return operator.index(value) - excluded
+
+
+def _between(words: Tensor, low: Any, last: Any) -> Tensor:
+    """`low + floor(u * (last - low + 1))`, for a fraction u of 120 bits from each pair of words.
+
+    The remainder of one word would favour some values of a wide range. This is long multiplication, in digits
+    of 30 bits, so that nothing overflows.
+    """
+
+    def digits(number: Any) -> list[Any]:
+        return [number & _DIGIT, (number >> 30) & _DIGIT, number >> 60]
+
+    fraction = [digit for word in words.unbind(-1) for digit in digits(word)[:2]]
+    start = digits(low)
+    span = [end - begin for end, begin in zip(digits(last), start, strict=True)]
+    span[0] = span[0] + 1
+    columns = [0, 0, 0, 0, start[0], start[1] + start[2] * 2**30]
+    for place, factor in enumerate(span):
+        if isinstance(factor, Tensor) or factor:
+            for shift, digit in enumerate(fraction, place):
+                columns[shift] = columns[shift] + digit * factor
+    for place in range(5):
+        columns[place + 1] = columns[place + 1] + (columns[place] >> 30)
+    result: Tensor = columns[5] * 2**30 + (columns[4] & _DIGIT)
+    return result
+
+
+def _weights(p: Tensor | Sequence[float], size: int, needed: int, device: torch.device) -> Tensor:
+    given = p.detach() if isinstance(p, Tensor) else torch.tensor(p, dtype=torch.float64, device="cpu")
+    weights = given.to(devices.float64_home(device)).double()
+    if weights.shape != (size,):
+        raise ValueError(
+            f"p needs a weight for each of the {size} entries, not the shape {tuple(given.shape)}."
+        )
+    if _torch.is_readable(weights):
+        if not (weights.isfinite() & (weights >= 0)).all():
+            raise ValueError("p must be finite and at least 0. For logits, use fgrad.random.categorical.")
+        if (possible := int((weights > 0).sum())) < needed:
+            raise ValueError(f"choice needs {needed} entries with p above 0, but there are {possible}.")
+    return weights
+
+
+def _weighted(key: Tensor, weights: Tensor, count: int, replace: bool) -> Tensor:
+    if not replace:  # The order of the perturbed logits is that of drawing one after another.
+        return (weights.log() + gumbel(key, len(weights), weights.device)).topk(count).indices
+    ends = (weights / weights.max()).cumsum(0)
+    return torch.searchsorted(ends, by_quantile(lambda unit: unit * ends[-1], key, count, weights.device))
 
 
 def single(key: Tensor) -> Tensor:

@@ -82,6 +82,57 @@ def test_all_permutations_are_equally_likely():
     assert torch.equal(random.permutation(KEY, table, axis=1), table[:, random.permutation(KEY, 6)])
 
 
+@pytest.mark.parametrize(
+    ("low", "high"), [(-3, 4), (2**30 - 2, 2**30 + 5), (0, 3 * 2**61), (-(2**63), 2**63), (2**63 - 7, 2**63)]
+)
+def test_randint_is_exact_and_uniform_over_any_range(low, high):
+    values = random.randint(KEY, N, low, high)
+    words = (random.bits(KEY, (N, 2)) & (2**60 - 1)).tolist()
+    assert values.tolist() == [low + ((a + (b << 60)) * (high - low) >> 120) for a, b in words]
+    sevenths = torch.tensor([(value - low) * 7 // (high - low) for value in values.tolist()])
+    assert_frequencies(sevenths, torch.full((7,), 1 / 7))
+    if high < 2**63:
+        assert torch.equal(random.randint(KEY, N, torch.tensor(low), torch.tensor(high)), values)
+
+
+def test_randint_with_tensor_bounds_and_narrow_dtypes():
+    values = random.randint(KEY, (N, 1), torch.tensor([5, 0, 250]), torch.tensor([2, 3, 999]), torch.uint8)
+    assert values.dtype == torch.uint8
+    assert [column.unique().tolist() for column in values.T] == [[5], [0, 1, 2], list(range(250, 256))]
+    assert len(random.randint(KEY, N, 0, 256, torch.uint8).unique()) == 256
+
+
+@pytest.mark.parametrize("p", [None, torch.tensor([0.0, 1.0, 6.0, 0.0, 3.0, 0.0])])
+def test_choice_has_the_probabilities_of_drawing_in_turn(p):
+    shares = torch.full((6,), 1 / 6) if p is None else p / p.sum()
+    assert_frequencies(random.choice(KEY, 6, N, p=p), shares)
+    pairs = fgrad.vmap(lambda key: random.choice(key, 6, 2, False, p))(random.split(KEY, N))
+    expected = (shares[:, None] * shares / (1 - shares[:, None])).fill_diagonal_(0)
+    assert_frequencies(pairs[:, 0] * 6 + pairs[:, 1], expected.flatten())
+
+
+@pytest.mark.parametrize("shape", [(), (3,), (2, 2), (0, 2)])
+@pytest.mark.parametrize("replace", [True, False])
+def test_choice_along_an_axis(shape, replace):
+    table = torch.randn(2, 5, 3)
+    picked = random.choice(KEY, table, shape, replace, axis=-2)
+    assert picked.shape == (2, *shape, 3)
+    assert torch.equal(picked, table[:, random.choice(KEY, 5, shape, replace)])
+
+
+def discrete(key, high, p):
+    weighted = [random.choice(key, p, 3, replace, p) for replace in (True, False)]
+    return random.randint(key, 9, -2, high), random.choice(key, 5, 3, False), *weighted
+
+
+def test_bounds_and_weights_can_be_mapped_and_traced(compiled):
+    given = random.split(KEY, 3), torch.tensor([1, 7, 2**62]), torch.rand(3, 5)
+    expected = fgrad.tree.stack(list(map(discrete, *given)))
+    for found in fgrad.vmap(discrete)(*given), fgrad.tree.stack(list(map(fgrad.jit(discrete), *given))):
+        assert all(map(torch.equal, found, expected))
+    assert len(compiled) == 1
+
+
 def test_every_bit_of_a_seed_counts():
     seeds = [0, *(2**bit for bit in range(64)), 2**64 - 1]
     for make in (random.key, lambda seed: random.fold_in(KEY, seed)):
@@ -151,6 +202,17 @@ def test_empty_shapes():
         (lambda: random.normal(KEY, (2, -1)), ValueError, "negative"),
         (lambda: random.uniform(KEY, 2, torch.int64), TypeError, "floating"),
         (lambda: random.bernoulli(KEY, 1.5), ValueError, "between 0 and 1"),
+        (lambda: random.randint(KEY, 2, 3, 3), ValueError, "must be above 3"),
+        (lambda: random.randint(KEY, 2, 0, 2.5), TypeError, "maxval must be an integer"),
+        (lambda: random.randint(KEY, 2, torch.zeros(()), 2), TypeError, "minval must be an integer"),
+        (lambda: random.randint(KEY, 2, 0, 300, torch.uint8), ValueError, "wider dtype"),
+        (lambda: random.randint(KEY, 2, 0, 3, torch.float32), TypeError, "integer dtype"),
+        (lambda: random.choice(KEY, [1, 2]), TypeError, "got a list"),
+        (lambda: random.choice(KEY, 0), ValueError, "1 of 0"),
+        (lambda: random.choice(KEY, 2, 3, False), ValueError, "3 of 2 entries without"),
+        (lambda: random.choice(KEY, 2, p=[1.0]), ValueError, "each of the 2"),
+        (lambda: random.choice(KEY, 2, p=[1.0, -1.0]), ValueError, "at least 0"),
+        (lambda: random.choice(KEY, 2, 2, False, [1.0, 0.0]), ValueError, "there are 1"),
         (lambda: random.fold_in(KEY, torch.arange(2)), TypeError, "one integer"),
     ],
 )
