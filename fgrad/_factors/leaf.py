@@ -133,6 +133,16 @@ class LeafGrads:
 
         return LeafGrads(self.spec, self.size, list(map(scale, self.terms)))
 
+    def where(self, kept: Tensor) -> LeafGrads:
+        """With zeros for the examples that are not kept. A weight of zero would leave their NaN."""
+        kept = kept.to(self.spec.device)
+
+        def cleared(part: Tensor) -> Tensor:
+            return torch.where(kept.reshape(-1, *[1] * (part.ndim - 1)), part, 0)
+
+        terms = [term.with_parts(list(map(cleared, term.parts))) for term in self.terms]
+        return LeafGrads(self.spec, self.size, terms)
+
     @property
     def nbytes(self) -> int:
         return sum(part.nbytes for term in self.terms for part in term.parts)

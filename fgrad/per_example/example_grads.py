@@ -18,6 +18,7 @@ from fgrad._factors.projection import Sketch
 from fgrad._factors.terms import is_plain, square
 from fgrad._torch import devices
 from fgrad._torch.devices import without_autocast
+from fgrad.per_example import clipping
 from fgrad.per_example.blocks import Blocks
 from fgrad.per_example.engine import Block
 from fgrad.transforms.grad import MarkedCall
@@ -192,7 +193,13 @@ class ExampleGrads(Shown):
             raise TypeError(
                 "weights is complex, but some parameters are real. Sum with its two parts in turn."
             )
-        return self._weighted_sum(lambda examples, _: weights[examples])
+
+        def sums(examples: slice, block: Block) -> list[Tensor]:
+            # Moved once, since a copy to a GPU waits.
+            own = devices.delivered(weights[examples], block.loss.device)
+            return [leaf.weighted_sum(own) for leaf in block.leaves]
+
+        return self._added_up(sums)
 
     def mean(self) -> Tree:
         """The mean of the gradients, as a tree.
@@ -225,26 +232,41 @@ class ExampleGrads(Shown):
         return self._blocks.params.like_marked(variances)
 
     @_reduction
-    def clipped_sum(self, max_norm: float | Tensor) -> Tree:
+    def clipped_sum(
+        self,
+        max_norm: float | Tensor | Tree,
+        *,
+        per_leaf: bool = False,
+        mask: Tensor | Sequence[bool] | None = None,
+    ) -> Tree:
         """The sum of the gradients as a tree, each first scaled down to a norm of at most `max_norm`.
+
+        To clip by layer, give a tree like `params` with a bound for each leaf, or a dict of filter to bound:
+        the leaves of each filter are clipped together, a leaf belongs to the first that selects it, and
+        `...` takes the rest. With `per_leaf`, each leaf is clipped to its bound alone. An example whose entry
+        of the booleans `mask` is false adds nothing, even if its gradient is NaN or infinite.
 
         >>> x = torch.tensor([[3.0, 4.0], [0.0, 2.0]])
         >>> fgrad.per_example_grad(lambda w, x: x[0] @ w)(torch.ones(2), x).clipped_sum(2.5)
         tensor([1.5000, 4.0000])
+        >>> params = {"a": torch.ones(()), "b": torch.ones(())}
+        >>> each = fgrad.per_example_grad(lambda p, x: x[0, 0] * p["a"] + x[0, 1] * p["b"])(params, x)
+        >>> each.clipped_sum({"a": 1.0, ...: 3.0}, mask=[True, False])
+        {'a': tensor(1.), 'b': tensor(3.)}
         """
-        is_number = not isinstance(max_norm, Tensor)
-        if not (max_norm >= 0 if is_number else max_norm.ndim == 0):  # type: ignore[union-attr]
-            raise ValueError(f"max_norm must be one number, zero or more, but it is {max_norm!r}.")
-        limit = (
-            min(max_norm, torch.finfo(torch.float32).max) if is_number else max_norm
-        )  # no inf in a derivative
+        groups = clipping.groups(self._blocks.params, max_norm, per_leaf)
+        kept = None if mask is None else clipping.checked_mask(mask, len(self))
 
-        def scales(examples: slice, block: Block) -> Tensor:
-            norms = _root(_square_norms(block))
-            is_short = norms <= max_norm
-            return torch.where(is_short, 1, limit / torch.where(is_short, 1, norms))
+        def sums(examples: slice, block: Block) -> list[Tensor]:
+            leaves = block.leaves if kept is None else [leaf.where(kept[examples]) for leaf in block.leaves]
+            squares, found = square_norms(leaves), {}
+            for bound, members in groups:
+                scales = clipping.scales(_root(_total([squares[n] for n in members], block)), bound)
+                scales = devices.delivered(scales, block.loss.device)
+                found |= {n: leaves[n].weighted_sum(scales) for n in members}
+            return [found[n] for n in range(len(leaves))]
 
-        return self._weighted_sum(scales)
+        return self._added_up(sums)
 
     @_reduction
     def project(self, dim: int, key: Tensor) -> Tensor:
@@ -285,12 +307,10 @@ class ExampleGrads(Shown):
         footer = ", ".join(f"{count:,} {route}" for route, count in counts.items()) if len(rows) > 20 else ""
         return Table(title, ("name", "shape", "route", "why"), rows, footer)
 
-    def _weighted_sum(self, weigh: Callable[[slice, Block], Tensor]) -> Tree:
+    def _added_up(self, of_block: Callable[[slice, Block], list[Tensor]]) -> Tree:
         totals: list[Tensor] = []
         for examples, block in self._blocks:
-            # Moved once, since a copy to a GPU waits.
-            weights = devices.delivered(weigh(examples, block), block.loss.device)
-            sums = [leaf.weighted_sum(weights) for leaf in block.leaves]
+            sums = of_block(examples, block)
             totals = [total + new for total, new in zip(totals, sums, strict=True)] if totals else sums
         specs = self._blocks.specs
         return self._blocks.params.like_marked([t.to(o.dtype) for t, o in zip(totals, specs, strict=True)])
