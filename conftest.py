@@ -1,9 +1,15 @@
 import doctest
+import getpass
+import os
+import tempfile
 
 import pytest
 import torch
 
 import fgrad
+
+# Not the user's own cache, but one that lasts from run to run.
+os.environ["FGRAD_CACHE_DIR"] = os.path.join(tempfile.gettempdir(), f"fgrad-tests-{getpass.getuser()}")
 
 
 @pytest.fixture(autouse=True)

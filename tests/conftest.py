@@ -3,7 +3,7 @@ import os
 import pytest
 import torch
 
-from fgrad import _torch
+from fgrad._staging import compiling
 
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
@@ -25,5 +25,13 @@ def float64():
 def compiled(monkeypatch):
     """The graphs that reach the compiler. They run as they are, since compiling takes seconds."""
     graphs = []
-    monkeypatch.setattr(_torch, "inductor", lambda graph, inputs: graphs.append(graph) or graph)
+    monkeypatch.setattr(compiling, "build", lambda graph, *rest: graphs.append(graph) or graph)
+    return graphs
+
+
+@pytest.fixture
+def really_compiled(monkeypatch):
+    """The graphs that reach the compiler, or the code that it has stored."""
+    graphs, build = [], compiling.build
+    monkeypatch.setattr(compiling, "build", lambda graph, *rest: graphs.append(graph) or build(graph, *rest))
     return graphs

@@ -386,13 +386,29 @@ def draws_allowed() -> contextlib.AbstractContextManager[None]:
 
 # ---------------------------------------------------------------- tracing and compiling
 
-untraced = torch.utils._python_dispatch._disable_current_modes
 read_scalar = torch.ops.aten._local_scalar_dense.default
 _TRACER = _C._TorchDispatchModeKey.PROXY
 
 
 def is_tracing() -> bool:
-    return _C._get_dispatch_mode(_TRACER) is not None
+    """Whether fgrad's tracer or torch's is on."""
+    depth = _C._len_torch_dispatch_stack()
+    return depth > 0 and (
+        any(getattr(_C._get_dispatch_stack_at(n), "is_tracer", False) for n in range(depth))
+        or _C._get_dispatch_mode(_TRACER) is not None
+    )
+
+
+@contextlib.contextmanager
+def untraced() -> Iterator[None]:
+    """Switches all dispatch modes off. torch's own context for that imports much of the compiler."""
+    modes = torch.utils._python_dispatch
+    popped = [modes._pop_mode() for _ in range(_C._len_torch_dispatch_stack())]
+    try:
+        yield
+    finally:
+        for mode in reversed(popped):
+            modes._push_mode(mode)
 
 
 def sees_every_operation() -> bool:

@@ -18,9 +18,9 @@ from fgrad._torch.calls import Args, Kwargs, tensors_in
 class Dispatching(TorchDispatchMode):
     """Hands each operator to `handler(operator, args, kwargs)`, whose own calls no function mode sees."""
 
-    def __init__(self, handler: Callable[[Any, Args, Kwargs], Any]) -> None:
+    def __init__(self, handler: Callable[[Any, Args, Kwargs], Any], is_tracer: bool = False) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self._handler = handler
+        self._handler, self.is_tracer = handler, is_tracer
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:

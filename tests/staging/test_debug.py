@@ -249,7 +249,7 @@ def test_a_compiled_step_runs_again_only_for_a_nan(compiled, printed):
 
 
 def test_a_nan_that_only_compiled_code_makes(monkeypatch):
-    monkeypatch.setattr(fgrad._torch, "inductor", lambda graph, inputs: lambda x: [x * torch.nan])
+    monkeypatch.setattr("fgrad._staging.compiling.build", lambda *args: lambda x: [x * torch.nan])
     with pytest.raises(FloatingPointError, match="makes none uncompiled"), fgrad.debug_nans():
         fgrad.jit(lambda x: x.exp2() - 71)(torch.ones(()))
 

@@ -28,15 +28,6 @@ from tests.truth import functional
 pytestmark = pytest.mark.usefixtures("float64")
 
 
-@pytest.fixture
-def really_compiled(monkeypatch):
-    graphs, inductor = [], _torch.inductor
-    monkeypatch.setattr(
-        _torch, "inductor", lambda graph, inputs: graphs.append(graph) or inductor(graph, inputs)
-    )
-    return graphs
-
-
 def assert_same(found, expected):
     assert fgrad.tree.structure(found) == fgrad.tree.structure(expected)
     torch.testing.assert_close(fgrad.tree.leaves(found), fgrad.tree.leaves(expected), rtol=1e-10, atol=1e-10)

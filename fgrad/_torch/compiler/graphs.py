@@ -1,0 +1,104 @@
+"""Reading and tidying graphs of torch's operators."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Graph, GraphModule, Node
+
+from fgrad._torch.tracing import forget_source
+
+_NUMBERS = (bool, int, float, complex)
+_LITERALS = (*_NUMBERS, str, type(None), torch.dtype, torch.device, torch.layout, torch.memory_format)
+# A large result may be computed twice on purpose, by a checkpoint that saves memory.
+_MOST_MERGED = 2**16  # elements
+
+
+def operators(graph: Graph) -> Iterator[Any]:
+    calls = (node.target for node in graph.nodes if node.op == "call_function")
+    return (target for target in calls if target is not operator.getitem)
+
+
+def content(graph: Graph) -> str | None:
+    """All that the graph computes, as text. None if it holds an object that text cannot stand for."""
+    numbers = {node: n for n, node in enumerate(graph.nodes)}
+
+    def text(value: Any) -> str:
+        if isinstance(value, Node):
+            return f"%{numbers[value]}"
+        if isinstance(value, (list, tuple)):
+            return f"[{','.join(map(text, value))}]"
+        if type(value) in _LITERALS:
+            return repr(value)
+        if isinstance(value, torch._ops.OpOverload) or value is operator.getitem:
+            return str(value)
+        raise TypeError
+
+    if any(node.op not in ("placeholder", "call_function", "output") for node in numbers):
+        return None
+    try:
+        return "\n".join(
+            text([node.target if node.op == "call_function" else node.op, node.args, [*node.kwargs.items()]])
+            for node in numbers
+        )
+    except TypeError:
+        return None
+
+
+def with_constants_as_inputs(module: GraphModule) -> tuple[Graph, list[Tensor]]:
+    """A graph that takes its tensors after the other inputs, so that no value of theirs gets into code."""
+    attributes = {node: getattr(module, node.target) for node in module.graph.find_nodes(op="get_attr")}
+    if not attributes or not all(isinstance(value, Tensor) for value in attributes.values()):
+        return module.graph, []
+    graph = Graph()
+    inputs = [*module.graph.find_nodes(op="placeholder"), *attributes]
+    copies = {node: graph.placeholder(f"input_{n}") for n, node in enumerate(inputs)}
+    graph.output(graph.graph_copy(module.graph, copies))
+    for node in graph.find_nodes(op="call_function", target=torch.ops.aten.lift_fresh_copy.default):
+        node.target = torch.ops.aten.clone.default
+    return graph, list(attributes.values())
+
+
+def copied(graph: Graph) -> GraphModule:
+    """Of a graph without attributes. The compiler's passes change the one that they get."""
+    copy = Graph()
+    copy.output(copy.graph_copy(graph, {}))
+    module = GraphModule({}, copy)
+    forget_source(module)
+    return module
+
+
+def is_pure(graph: Graph) -> bool:
+    """Whether no operator writes, draws, prints or checks. The schemas of batch norms hide their writes."""
+    calls = (node for node in graph.nodes if node.op == "call_function")
+    return not any(node.is_impure() for node in calls) and not any(
+        "batch_norm" in op.name() or not op._schema.returns for op in operators(graph)
+    )
+
+
+def simplify(graph: Graph) -> None:
+    """Of a pure graph: computes equal results once, and unused ones not at all. Derivatives have many."""
+    first: dict[tuple[Any, str], Node] = {}
+    for node in list(graph.nodes):
+        if node.op != "call_function":
+            continue
+        if node.target in (torch.ops.aten.detach.default, torch.ops.aten.alias.default):
+            node.replace_all_uses_with(node.args[0])  # type: ignore[arg-type]
+        elif _may_merge(node):
+            # As text, since 1, 1.0 and True are equal, and so are 0.0 and -0.0.
+            twin = first.setdefault((node.target, repr((node.args, node.kwargs))), node)
+            if twin is not node:
+                node.replace_all_uses_with(twin)
+    graph.eliminate_dead_code()
+
+
+def _may_merge(node: Node) -> bool:
+    if getattr(node.target, "namespace", None) not in ("aten", "prims"):
+        return False
+    value = node.meta.get("val")
+    size = value.numel() if isinstance(value, Tensor) else node.meta.get("numel", _MOST_MERGED + 1)
+    return bool(size <= _MOST_MERGED or getattr(node.target, "is_view", False))
