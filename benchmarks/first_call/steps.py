@@ -134,7 +134,9 @@ def dp_sgd(lib):
     labels = lib.array(numpy.eye(10, dtype="float32")[numpy.arange(128) % 10])
     # The libraries draw other bits, so their values agree only if the noise counts for nothing.
     noise = lib.array(numpy.zeros((), "float32"))
-    return _training(lib, gradient, _layers(draw, [64, 128, 128, 10]), draw(128, 64), labels, random.key(0), noise)
+    return _training(
+        lib, gradient, _layers(draw, [64, 128, 128, 10]), draw(128, 64), labels, random.key(0), noise
+    )
 
 
 def unrelated(lib):

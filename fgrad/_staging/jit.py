@@ -33,7 +33,7 @@ FREE_COMPILATIONS = 8  # for one signature
 CALLS_PER_COMPILATION = 1000  # which earn it another
 
 _caches: weakref.WeakKeyDictionary[Any, Cache] = weakref.WeakKeyDictionary()
-_compiling = threading.RLock()  # torch's tracer and compiler keep global state
+compiling_lock = threading.RLock()  # torch's tracer and compiler keep global state
 _THIS_ONCE = Uncompiled(None)  # the next call may compile
 
 
@@ -45,7 +45,7 @@ def cache_of(f: Callable[..., Any]) -> Cache:
 
 
 @dataclass
-class _Miss:
+class Miss:
     """No graph fits a call."""
 
     changed: str | None
@@ -63,8 +63,10 @@ class Entry:
     # When it runs uncompiled. A watcher may start a run again, which would repeat its effects, and
     # torch's higher-order operators cannot run under one.
     is_watched: bool = True
+    is_recorded: bool = False  # by plain autograd, so that it needs a backward graph too
+    nested: Any = None  # the graphs for such calls, and for those inside transforms
 
-    def may_compile(self, miss: _Miss) -> bool:
+    def may_compile(self, miss: Miss) -> bool:
         if miss.branches == MOST_BRANCHES:
             self.give_up(f"{miss.changed} keeps changing. Use torch.where, or tensor arithmetic")
         if self.is_uncompiled:
@@ -95,12 +97,13 @@ class Cache(Sealed):
         self._compilations = 0
         self._last: dict[str, str] = {}
 
-    def call(self, f: Callable[..., Any], arguments: Tree, otherwise: Otherwise) -> Any:
-        """`otherwise` makes the call where no graph can."""
+    def find(self, arguments: Tree, *more: Hashable) -> tuple[Signature, Entry]:
+        """`more` tells apart calls with like arguments."""
         try:
             signature = Signature(arguments)
             key = (
                 *signature.key,
+                more,
                 torch.get_default_dtype(),
                 torch.is_grad_enabled(),
                 tracing.has_function_modes() and torch.get_default_device(),
@@ -118,15 +121,20 @@ class Cache(Sealed):
             except KeyError:  # another thread has just dropped it
                 pass
         entry.calls += 1
+        return signature, entry
+
+    def call(self, f: Callable[..., Any], arguments: Tree, otherwise: Otherwise) -> Any:
+        """`otherwise` makes the call where no graph can."""
+        signature, entry = self.find(arguments)
         roots = (f, *signature.objects)
         while True:
             graphs = entry.graphs
-            if type(result := _first_fitting(graphs, signature, roots)) is not _Miss:
+            if type(result := _first_fitting(graphs, signature, roots)) is not Miss:
                 entry.restless = 0
                 return result
             if not entry.may_compile(result):
                 break
-            with _compiling:
+            with compiling_lock:
                 if entry.graphs is not graphs or entry.is_uncompiled:  # another thread was first
                     continue
                 answer = self._compiled(entry, f, arguments, signature, result.changed)
@@ -151,7 +159,7 @@ class Cache(Sealed):
     ) -> list[Tree] | Uncompiled:
         """Traces the function, and gives the call's result in a list unless it must still run."""
         roots = (f, *signature.objects)
-        call = functools.partial(_call_with, f, arguments)
+        call = functools.partial(call_with, f, arguments)
 
         def traced() -> Trace | Uncompiled | Changing:
             return record(call, laid_out(signature.tensors), signature.floats, roots)
@@ -159,11 +167,12 @@ class Cache(Sealed):
         first = traced()
         if isinstance(first, Uncompiled):
             entry.is_watched &= first.may_be_watched
+            entry.is_recorded = first.reason is None
             return first
         entry.compilations += 1
         if isinstance(first, Trace):
             graph = self._add(entry, first, signature, descriptions(arguments), changed)
-            result = _run(graph, signature, first.closed_over, roots)
+            result = run_graph(graph, signature, first.closed_over, roots)
             # Compiled arithmetic may round otherwise, and so break an assumption at once.
             if type(result) is Broken:
                 first.undo()
@@ -189,10 +198,10 @@ class Cache(Sealed):
     ) -> Graph:
         graph = Graph(traced, signature.tensors)
         entry.graphs, entry.restless = [graph, *entry.graphs[: MOST_BRANCHES - 1]], 0
-        self._count(now, changed)
+        self.count(now, changed)
         return graph
 
-    def _count(self, now: dict[str, str], state: str | None) -> None:
+    def count(self, now: dict[str, str], state: str | None) -> None:
         self._compilations += 1
         before, self._last = self._last, now
         if self._compilations != WARN_AFTER:
@@ -207,19 +216,19 @@ class Cache(Sealed):
         warn(f"jit has compiled this function {WARN_AFTER} times, most recently because {cause}.")
 
 
-def _first_fitting(graphs: list[Graph], signature: Signature, roots: Sequence[Any]) -> Tree | _Miss:
+def _first_fitting(graphs: list[Graph], signature: Signature, roots: Sequence[Any]) -> Tree | Miss:
     broken, changed = [], None
     for graph in graphs:
         if isinstance(closed_over := graph.closed_over(roots), str):
             changed = changed or closed_over
-        elif type(result := _run(graph, signature, closed_over, roots)) is Broken:
+        elif type(result := run_graph(graph, signature, closed_over, roots)) is Broken:
             broken.append(result)
         else:
             return result
-    return _Miss(f"the value read at {broken[-1].line}" if broken else changed, len(broken))
+    return Miss(f"the value read at {broken[-1].line}" if broken else changed, len(broken))
 
 
-def _run(
+def run_graph(
     graph: Graph, signature: Signature, closed_over: list[Tensor], roots: Sequence[Any]
 ) -> Tree | Broken:
     if not graph.assumptions:
@@ -234,13 +243,13 @@ def _warn_uncompiled(reason: str) -> None:
     warn(f"jit runs this function uncompiled, which is right but slow, because {reason}.")
 
 
-def _call_with(f: Callable[..., Any], arguments: Tree, tensors: Sequence[Any]) -> Any:
+def call_with(f: Callable[..., Any], arguments: Tree, tensors: Sequence[Any]) -> Any:
     args, kwargs = substituted(arguments, iter(tensors))
     return f(*args, **kwargs)
 
 
 def _call_on(f: Callable[..., Any], arguments: Tree, signature: Signature, tensors: list[Tensor]) -> Any:
-    return _call_with(f, arguments, [signature.floats.get(n, tensor) for n, tensor in enumerate(tensors)])
+    return call_with(f, arguments, [signature.floats.get(n, tensor) for n, tensor in enumerate(tensors)])
 
 
 def call_uncompiled(entry: Entry, f: Callable[..., Any], arguments: Tree, signature: Signature) -> Any:

@@ -29,6 +29,7 @@ _load_batching_rules = vars(torch._functorch.vmap)["lazy_load_decompositions"]  
 current_level: Callable[[], int | None] = functorch.maybe_current_level
 level_of: Callable[[Tensor], int] = functorch.maybe_get_level
 is_wrapped: Callable[[Tensor], bool] = functorch.is_functorch_wrapped_tensor
+is_batched_by_autograd: Callable[[Tensor], bool] = functorch.is_legacy_batchedtensor  # `is_grads_batched`
 _unwrapped: Callable[[Tensor], Tensor] = functorch.get_unwrapped
 
 
@@ -377,6 +378,17 @@ _NO_DRAWS = _C._parse_dispatch_key("VmapMode")
 def draws_refused() -> contextlib.AbstractContextManager[None]:
     guard: contextlib.AbstractContextManager[None] = _C._IncludeDispatchKeyGuard(_NO_DRAWS)
     return guard
+
+
+class DrawsAsUsual:
+    """Lifts the refusal. Unlike in `draws_allowed`, code inside may refuse them again."""
+
+    def __enter__(self) -> None:
+        self._were_refused = _C._dispatch_tls_is_dispatch_key_included(_NO_DRAWS)
+        _C._dispatch_tls_set_dispatch_key_included(_NO_DRAWS, False)
+
+    def __exit__(self, *error: object) -> None:
+        _C._dispatch_tls_set_dispatch_key_included(_NO_DRAWS, self._were_refused)
 
 
 def draws_allowed() -> contextlib.AbstractContextManager[None]:

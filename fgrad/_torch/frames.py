@@ -14,6 +14,7 @@ import torch.nn.functional as F
 
 _PASSING_ON = (
     "torch.overrides.",
+    "torch.autograd.",
     "torch._tensor.",
     "torch.functional.",
     "torch.nn.functional.",

@@ -16,9 +16,11 @@ from fgrad._objects.dependencies import Dependencies
 from fgrad._objects.parts import reachable
 from fgrad._staging.effects import Effects
 from fgrad._staging.jit import Cache, Entry, cache_of, call_on_copies, call_uncompiled
+from fgrad._staging.nested import Declined
 from fgrad._staging.signature import Signature, static_names, with_statics
 from fgrad.debug import nans
 from fgrad.errors import users_line
+from fgrad.transforms.jit_rules import call_nested, may_compile
 from fgrad.tree.core import Tree
 
 P = ParamSpec("P")
@@ -40,8 +42,8 @@ def jit(
     Tensors and Python floats among the arguments are traced. All other leaves are static, as are the
     arguments that `static_argnums` and `static_argnames` name. Tensors in the closures and globals that `f`
     names are read anew on each call; a change to another value there compiles again. A function that keeps
-    changing such state itself runs uncompiled, with a warning. Put `jit` outermost: inside another transform,
-    or where plain autograd records its result, it just calls `f`.
+    changing such state itself runs uncompiled, with a warning. It is also compiled under plain autograd and
+    inside `grad`, `vmap` and `jvp`, but is fastest as the outermost transform.
 
     >>> step = fgrad.jit(lambda w, rate: w - rate * fgrad.grad(lambda w: w.square().sum())(w))
     >>> step(torch.ones(2), 0.25)
@@ -51,22 +53,28 @@ def jit(
     statics = static_names(f, static_argnums, static_argnames)
     cache = cache_of(f)
 
+    def otherwise(entry: Entry, f: Callable[..., Any], arguments: Tree, signature: Signature) -> Any:
+        if entry.is_recorded and may_compile():
+            with contextlib.suppress(Declined):
+                return call_nested(cache, f, arguments, (signature, entry))
+        return call_uncompiled(entry, f, arguments, signature)
+
     @transformed(f)
-    def compiled(*args: P.args, **kwargs: P.kwargs) -> T:
-        if running.watchers or _torch.current_level() is not None:
+    def compiled(*args: P.args, **kwargs: P.kwargs) -> Any:
+        is_nested = running.watchers or _torch.current_level() is not None
+        if is_nested and (_setting.is_disabled or not may_compile()):
             return f(*args, **kwargs)
-        is_observed = _torch.sees_every_operation()
+        is_observed = not is_nested and _torch.sees_every_operation()
         if is_observed and not (nans.current.check and nans.current.check.is_alone):
             return f(*args, **kwargs)
         arguments = with_statics(args, kwargs, statics) if statics else (args, kwargs)
-        result: T
+        if is_nested:
+            with contextlib.suppress(Declined):
+                return call_nested(cache, f, arguments)
+            return f(*args, **kwargs)
         if _setting.is_disabled:
-            result = call_on_copies(f, arguments, Signature(arguments))
-        elif is_observed:
-            result = _checked_for_nans(cache, f, arguments)
-        else:
-            result = cache.call(f, arguments, call_uncompiled)
-        return result
+            return call_on_copies(f, arguments, Signature(arguments))
+        return _checked_for_nans(cache, f, arguments) if is_observed else cache.call(f, arguments, otherwise)
 
     return compiled
 
