@@ -11,10 +11,12 @@ from fgrad.io import StorageError, load, save
 from fgrad.per_example import ExampleGrads, Report, check, per_example_grad
 from fgrad.transforms import (
     checkpoint,
+    cond,
     custom_jvp,
     custom_vjp,
     disable_jit,
     eval_shape,
+    fori_loop,
     grad,
     hessian,
     hvp,
@@ -25,9 +27,11 @@ from fgrad.transforms import (
     linearize,
     scan,
     stop_gradient,
+    switch,
     value_and_grad,
     vjp,
     vmap,
+    while_loop,
 )
 from fgrad.tree import merge, partition
 
@@ -46,6 +50,7 @@ __all__ = [
     "WriteToClosureError",
     "check",
     "checkpoint",
+    "cond",
     "curvature",
     "custom_jvp",
     "custom_vjp",
@@ -53,6 +58,7 @@ __all__ = [
     "debug_nans",
     "disable_jit",
     "eval_shape",
+    "fori_loop",
     "grad",
     "hessian",
     "hvp",
@@ -73,10 +79,12 @@ __all__ = [
     "save",
     "scan",
     "stop_gradient",
+    "switch",
     "tree",
     "value_and_grad",
     "vjp",
     "vmap",
+    "while_loop",
 ]
 
 

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from fgrad import _torch
 from fgrad._batching.watcher import HANDLERS, REWRITES, MapWatcher
+from fgrad._core.indices import first_axes, index_parts, is_mask, is_scalar_index
 from fgrad._torch.calls import TO_NUMPY, Func, map_tensors, name_of, registers, registers_each, spellings
 from fgrad.errors import relays
 
@@ -78,12 +79,12 @@ def _where(watcher: MapWatcher, *args: Tensor, **kwargs: Any) -> Any:
 def _get_item(watcher: MapWatcher, tensor: Tensor, index: Any) -> Any:
     if not _steers(watcher, index):
         return NotImplemented
-    parts = _parts(index)
+    parts = index_parts(index)
     base = tensor
     if not watcher.plan.exact_aliasing:
         # Gathering keeps all examples together, but gives a copy where a plain int gives a view.
-        for position, (axis, part) in enumerate(zip(_first_axes(tensor, parts), parts, strict=True)):
-            if watcher.is_mapped(part) and _is_scalar_index(part):
+        for position, (axis, part) in enumerate(zip(first_axes(tensor, parts), parts, strict=True)):
+            if watcher.is_mapped(part) and is_scalar_index(part):
                 part = torch.where(part < 0, part + tensor.shape[axis], part)
                 tensor, parts[position] = tensor.index_select(axis, part.long()[None]), 0
     result = tensor[_settled(watcher, tensor, parts)]
@@ -97,51 +98,27 @@ def _set_item(watcher: MapWatcher, tensor: Tensor, index: Any, value: Any) -> An
     if not _steers(watcher, index):
         return NotImplemented
     is_number = isinstance(value, (int, float, complex))
-    if is_number and _is_mask(index) and index.shape == tensor.shape[: index.ndim]:
+    if is_number and is_mask(index) and index.shape == tensor.shape[: index.ndim]:
         tensor.masked_fill_(index.reshape((*index.shape, *[1] * (tensor.ndim - index.ndim))).bool(), value)
     else:
-        tensor[_settled(watcher, tensor, _parts(index))] = value
+        tensor[_settled(watcher, tensor, index_parts(index))] = value
     return None
-
-
-def _parts(index: Any) -> list[Any]:
-    return list(index) if isinstance(index, tuple) else [index]
-
-
-def _is_mask(part: Any) -> bool:
-    return isinstance(part, Tensor) and part.dtype in (torch.bool, torch.uint8)
-
-
-def _is_scalar_index(part: Any) -> bool:
-    return isinstance(part, Tensor) and part.ndim == 0 and not _is_mask(part) and not part.is_floating_point()
 
 
 def _steers(watcher: MapWatcher, index: Any) -> bool:
     return watcher.is_mapped(index) and any(
-        watcher.is_mapped(part) and (isinstance(part, slice) or _is_mask(part) or _is_scalar_index(part))
-        for part in _parts(index)
+        watcher.is_mapped(part) and (isinstance(part, slice) or is_mask(part) or is_scalar_index(part))
+        for part in index_parts(index)
     )
-
-
-def _first_axes(tensor: Tensor, parts: Sequence[Any]) -> list[int]:
-    """The axis of `tensor` at which each part of an index starts."""
-    widths = [
-        part.ndim if _is_mask(part) else int(not (part is None or part is ... or isinstance(part, bool)))
-        for part in parts
-    ]
-    widths = [
-        tensor.ndim - sum(widths) if part is ... else width for part, width in zip(parts, widths, strict=True)
-    ]
-    return [sum(widths[:position]) for position in range(len(parts))]
 
 
 def _settled(watcher: MapWatcher, tensor: Tensor, parts: Sequence[Any]) -> tuple[Any, ...]:
     """The same index, with a shape that no longer depends on the example."""
     settled: list[Any] = []
-    for axis, part in zip(_first_axes(tensor, parts), parts, strict=True):
+    for axis, part in zip(first_axes(tensor, parts), parts, strict=True):
         if not _steers(watcher, part):
             settled.append(part)
-        elif not _is_mask(part):
+        elif not is_mask(part):
             settled.append(map_tensors(int, part))
         elif part.ndim == 0:
             settled.append(bool(part))

@@ -1,8 +1,9 @@
-"""Picking examples from a tensor, and joining groups of them again."""
+"""Picking examples from a tensor, joining groups of them again, and the parts of an index."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -31,3 +32,27 @@ def in_order(parts: Sequence[Tensor], groups: Sequence[Indices]) -> Tensor:
     return (
         joined if order == sorted(order) else pick(joined, sorted(range(len(order)), key=order.__getitem__))
     )
+
+
+def index_parts(index: Any) -> list[Any]:
+    return list(index) if isinstance(index, tuple) else [index]
+
+
+def is_mask(part: Any) -> bool:
+    return isinstance(part, Tensor) and part.dtype in (torch.bool, torch.uint8)
+
+
+def is_scalar_index(part: Any) -> bool:
+    return isinstance(part, Tensor) and part.ndim == 0 and not is_mask(part) and not part.is_floating_point()
+
+
+def first_axes(tensor: Tensor, parts: Sequence[Any]) -> list[int]:
+    """The axis of `tensor` at which each part of an index starts."""
+    widths = [
+        part.ndim if is_mask(part) else int(not (part is None or part is ... or isinstance(part, bool)))
+        for part in parts
+    ]
+    widths = [
+        tensor.ndim - sum(widths) if part is ... else width for part, width in zip(parts, widths, strict=True)
+    ]
+    return [sum(widths[:position]) for position in range(len(parts))]

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 
 class Line(NamedTuple):
-    text: str
+    text: str | None  # None only marks that a loop which may print was reached
     template: str  # in a trace, no two prints have the same
 
 
@@ -25,10 +25,10 @@ output = _Output()
 def emit(line: Line) -> None:
     if output.is_muted:
         return
-    if output.held is None:
-        print(line.text, flush=True)
-    else:
+    if output.held is not None:
         output.held.append(line)
+    elif line.text is not None:
+        print(line.text, flush=True)
 
 
 class Held:

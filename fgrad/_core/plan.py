@@ -36,6 +36,11 @@ class Plan:
     # For per-example gradients: its activation checkpoints cannot run again in backward.
     no_checkpoints: bool = False
 
+    # Under jit: the calls of loops and branches that must run in plain Python.
+    unrolled: frozenset[Hashable] = frozenset()
+    # Under jit: its highest bit says how often to double the steps that a `while_loop` has room for.
+    more_steps: int = 0
+
     # Of a model: it draws from generators of its own, of which each call has new copies.
     seeds_generators: bool = False
     # Of a model: it differentiates, so what requires grad in the original must really do so.

@@ -6,9 +6,13 @@ import collections
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from fgrad._objects.parts import Step, edges, walk
+from fgrad._torch import tracing
+
+aten = torch.ops.aten
 
 
 class Captured:
@@ -64,3 +68,28 @@ class Reader(NamedTuple):
         except (AttributeError, LookupError, TypeError, ValueError):
             return None
         return [found[place] for place in self.wanted]
+
+
+def constants_of(graph: torch.fx.GraphModule) -> dict[int, Tensor]:
+    values = (getattr(graph, str(node.target)) for node in graph.graph.find_nodes(op="get_attr"))
+    return {id(value): value for value in values if isinstance(value, Tensor)}
+
+
+def lift(module: torch.fx.GraphModule, tensors: Sequence[Tensor]) -> None:
+    """Make these constants further inputs, so that the compiler cannot fold their values in."""
+    graph = module.graph
+    with graph.inserting_before(next(node for node in graph.nodes if node.op != "placeholder")):
+        inputs = {id(tensor): graph.placeholder(f"constant_{n}") for n, tensor in enumerate(tensors)}
+    names = set()
+    for node in graph.find_nodes(op="get_attr"):
+        if (lifted := inputs.get(id(getattr(module, node.target)))) is not None:
+            names.add(node.target)
+            node.replace_all_uses_with(lifted)
+            graph.erase_node(node)
+    for node in graph.find_nodes(op="call_function", target=aten.lift_fresh_copy.default):
+        node.target = aten.clone.default
+    for name in names:
+        delattr(module, name)
+    graph.set_codegen(torch.fx.graph.CodeGen())
+    module.recompile()
+    tracing.forget_source(module)

@@ -41,6 +41,9 @@ class Floats:
     def __contains__(self, value: object) -> bool:
         return id(value) in self._tensors
 
+    def add(self, tensors: Iterable[Tensor]) -> None:
+        self._tensors.update({id(tensor): tensor for tensor in tensors})
+
     def call(self, run: Callable[[Func, Args, Kwargs], Any], func: Func, args: Args, kwargs: Kwargs) -> Any:
         """A call that has a float among its operands. `run` makes a call as it stands."""
         if args and args[0] in self:

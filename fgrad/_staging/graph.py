@@ -11,6 +11,7 @@ from torch import Tensor
 
 from fgrad._staging.aliases import wrongly_shared
 from fgrad._staging.compiling import compile_graph
+from fgrad._staging.loops.compiling import compile_loops
 from fgrad._staging.recording import Trace
 from fgrad._staging.signature import Signature, outline
 from fgrad.errors import is_out_of_memory
@@ -24,6 +25,7 @@ class Graph:
         self._constants = laid_out(traced.constants)
         self._output, self._returned_floats = traced.output, traced.returned_floats
         self._owners, self._logs = traced.owners, traced.logs
+        self._loops = compile_loops(traced.graph)
         self._copied: list[int] | None = None  # known after the first run, and the same in each
         self._run = compile_graph(traced.graph, laid_out([*tensors, *traced.closed_over]) + self._constants)
 

@@ -19,16 +19,16 @@ from fgrad._objects.dependencies import Dependencies
 from fgrad._objects.guards import Guard
 from fgrad._objects.parts import reachable_tensors
 from fgrad._staging.aliases import owners
-from fgrad._staging.captured import Captured, Reader
+from fgrad._staging.captured import Captured, Reader, constants_of, lift
 from fgrad._staging.effects import Change, Effects
 from fgrad._staging.floats import has_slope_at_bounds
+from fgrad._staging.loops.operator import CompiledLoop
+from fgrad._staging.prints import drop_void_prints
 from fgrad._staging.tracing import GiveUp, Reads, Tracer
 from fgrad._torch import tracing
 from fgrad._torch.dispatch import Dispatching
 from fgrad.errors import WriteToClosureError, is_out_of_memory, summary, users_line
 from fgrad.tree.core import Tree, describe
-
-aten = torch.ops.aten
 
 
 @dataclass
@@ -49,6 +49,7 @@ class Trace:
     returned_floats: list[int]  # the outputs that stand for Python floats
     assumptions: list[str]  # the line of each
     undo: Callable[[], None]  # takes back what it added to logs
+    loops: list[CompiledLoop]  # which the graph names, and does not hold
 
 
 @dataclass
@@ -125,8 +126,12 @@ class _Recording:
 
         def flat(*traced: Tensor) -> list[Tensor]:
             given = copies(traced, plan)
-            tracer = Tracer([*traced, *self._captured.tensors], plan, [given[n] for n in self._floats])
-            runs.append(run := _Run(tracer, Effects(self._dependencies, self._captured.objects)))
+            effects, floats = (
+                Effects(self._dependencies, self._captured.objects),
+                [given[n] for n in self._floats],
+            )
+            tracer = Tracer([*traced, *self._captured.tensors], plan, floats, effects.observer)
+            runs.append(run := _Run(tracer, effects))
             return run.outputs(lambda: self._function(given))
 
         answer = None
@@ -162,7 +167,7 @@ class _Recording:
 
     def _trace(self, graph: torch.fx.GraphModule, run: _Run, outputs: list[Tensor]) -> Trace | Uncompiled:
         tracer, captured = run.tracer, self._captured
-        used = _constants(graph)
+        used = constants_of(graph)
         reader, closed_over = captured.reader(tracer.seen | used.keys())
         read_anew = set(map(id, closed_over))
         constants = [tensor for identity, tensor in used.items() if identity not in read_anew]
@@ -178,7 +183,7 @@ class _Recording:
         ):
             return Uncompiled("it wraps a tensor where the tracer cannot follow, as nn.Parameter does")
         places = {id(dependencies.objects[place]): place for place in dependencies.logs}
-        _lift(graph, [*closed_over, *constants])
+        lift(graph, [*closed_over, *constants])
         return Trace(
             graph,
             Guard.of_graph(dependencies, set(map(id, captured.tensors)), run.observer.environment),
@@ -191,6 +196,7 @@ class _Recording:
             [n for n, output in enumerate(outputs) if output in tracer.floats],
             tracer.lines,
             run.effects.undo,
+            tracer.loops,
         )
 
 
@@ -207,7 +213,7 @@ class _Run:
 
     def outputs(self, function: Callable[[], Tree]) -> list[Tensor]:
         with (
-            Dispatching(Reads(self.tracer, self.observer)),
+            Dispatching(Reads(self.tracer)),
             _torch.announced_as_compiling(),
             torch.autograd.set_multithreading_enabled(False),  # or a GPU's backward pass goes unobserved
             self.observer.observing(),
@@ -226,39 +232,3 @@ class _Run:
             if self.tracer.reads_in_python or reachable_tensors(entries)
         }
         return tensor_leaves(self.output) + ([torch.stack(self.tracer.checks)] if self.tracer.checks else [])
-
-
-def drop_void_prints(module: torch.fx.GraphModule, lines: Sequence[Line]) -> None:
-    """Those that gave none of the lines of the trace. They are from runs that a transform started again."""
-    kept = {line.template for line in lines}
-    prints = (node for node in module.graph.nodes if str(node.target) == "fgrad.print.default")
-    if void := [node for node in prints if node.args[0] not in kept]:
-        for node in void:
-            module.graph.erase_node(node)
-        module.recompile()
-        tracing.forget_source(module)
-
-
-def _constants(graph: torch.fx.GraphModule) -> dict[int, Tensor]:
-    values = (getattr(graph, str(node.target)) for node in graph.graph.find_nodes(op="get_attr"))
-    return {id(value): value for value in values if isinstance(value, Tensor)}
-
-
-def _lift(module: torch.fx.GraphModule, tensors: Sequence[Tensor]) -> None:
-    """Make these constants further inputs, so that the compiler cannot fold their values in."""
-    graph = module.graph
-    with graph.inserting_before(next(node for node in graph.nodes if node.op != "placeholder")):
-        inputs = {id(tensor): graph.placeholder(f"constant_{n}") for n, tensor in enumerate(tensors)}
-    names = set()
-    for node in graph.find_nodes(op="get_attr"):
-        if (lifted := inputs.get(id(getattr(module, node.target)))) is not None:
-            names.add(node.target)
-            node.replace_all_uses_with(lifted)
-            graph.erase_node(node)
-    for node in graph.find_nodes(op="call_function", target=aten.lift_fresh_copy.default):
-        node.target = aten.clone.default
-    for name in names:
-        delattr(module, name)
-    graph.set_codegen(torch.fx.graph.CodeGen())
-    module.recompile()
-    tracing.forget_source(module)

@@ -13,13 +13,15 @@ from torch import Tensor
 
 from fgrad import _torch
 from fgrad._core.plan import Plan
-from fgrad._core.watcher import Outcome, Watcher
+from fgrad._core.watcher import Outcome, Watcher, running
 from fgrad._kernels import recurrent
 from fgrad._kernels.draws import Keys
 from fgrad._staging.bounds import within_bounds
 from fgrad._staging.floats import Floats, floor_divide
+from fgrad._staging.gathers import Gathers
+from fgrad._staging.loops.operator import CompiledLoop
 from fgrad._staging.observer import Observer
-from fgrad._torch import script
+from fgrad._torch import maps, script
 from fgrad._torch.calls import (
     TO_NUMPY,
     Args,
@@ -64,9 +66,21 @@ class GiveUp(Outcome):
 
 
 class Tracer(Watcher):
-    def __init__(self, protected: list[Tensor], plan: Plan, floats: Sequence[Tensor]) -> None:
+    """With `outer` tracers, it traces one step of a loop. No value of that may be assumed."""
+
+    def __init__(
+        self,
+        protected: list[Tensor],
+        plan: Plan,
+        floats: Sequence[Tensor],
+        observer: Observer,
+        outer: Sequence[Tracer] = (),
+    ) -> None:
         super().__init__(protected, plan, Keys())
-        self.seen: set[int] = set()  # a tensor counts even if only its shape is used
+        self.observer, self.outer = observer, outer
+        self.gathers = Gathers(self.give_up) if outer else None
+        self.loops: list[CompiledLoop] = []
+        self.seen: set[int] = outer[0].seen if outer else set()  # even if only its shape is used
         self.made: weakref.WeakValueDictionary[int, torch.UntypedStorage] = weakref.WeakValueDictionary()
         self.checks: list[Tensor] = []
         self.lines: list[str] = []
@@ -77,10 +91,26 @@ class Tracer(Watcher):
         self.abandon(GiveUp(f"the code at {users_line()} {what}"))
 
     def _require_float(self, holds: Tensor) -> None:
-        if not holds:
+        if self.outer:
+            self.check_each_step(holds)
+        elif not holds:
             self.give_up("computes with floats where Python gives no float")
 
+    def check_each_step(self, holds: Tensor) -> None:
+        with maps.outside():
+            self.checks.append(_torch.raw(holds).all())
+        self.lines.append(users_line())
+
+    def expect_errors(self, line: str) -> None:
+        """An assumption that always holds. A graph that has one is traced again if it raises."""
+        if line not in self.lines:
+            with maps.outside(), _torch.untraced():
+                self.checks.append(torch.ones((), dtype=torch.bool, device="cpu"))
+            self.lines.append(line)
+
     def assume_value(self, tensor: Tensor) -> None:
+        if self.outer:
+            self.give_up("needs the value of a tensor in Python. Use fgrad.cond, or tensor arithmetic")
         with _torch.Suspension(1), _torch.functions_unwatched():
             tensor = _torch.raw(tensor)
             with _torch.untraced():
@@ -113,8 +143,19 @@ class Tracer(Watcher):
         for tensor in read_unseen(func, args, kwargs):
             self.assume_value(tensor)
         if any(tensor in self.floats for tensor in tensors):
-            return self.floats.call(super().call, func, args, kwargs)
+            return self.floats.call(self._run, func, args, kwargs)
+        return self._run(func, args, kwargs)
+
+    def _run(self, func: Func, args: Args, kwargs: Kwargs) -> Any:
+        if self.gathers:
+            return self.gathers.call(super().call, func, args, kwargs)
         return super().call(func, args, kwargs)
+
+
+def tracers() -> list[Tracer]:
+    """That of `jit`, then those of the loops that the running code is in. Empty outside `jit`."""
+    tracer = next((watcher for watcher in running.watchers if isinstance(watcher, Tracer)), None)
+    return [] if tracer is None else [*tracer.outer, tracer]
 
 
 def read_unseen(func: Func, args: Args, kwargs: Kwargs) -> list[Tensor]:
@@ -142,11 +183,11 @@ def _floors_floats(func: Any, args: Args, kwargs: Kwargs) -> bool:
 class Reads:
     """Catches the values that torch's own code reads, and the shapes that depend on values."""
 
-    def __init__(self, tracer: Tracer, observer: Observer) -> None:
-        self._tracer, self._observer = tracer, observer
+    def __init__(self, tracer: Tracer) -> None:
+        self._tracer = tracer
 
     def __call__(self, func: Any, args: Args, kwargs: Kwargs) -> Any:
-        with self._observer.paused():
+        with self._tracer.observer.paused():
             result = self._run(func, args, kwargs)
             given = set(map(_torch.storage_key, operands(args, kwargs)))
             for tensor in tensors_in([result]):
@@ -182,7 +223,9 @@ class Reads:
         return func(*args, **kwargs)
 
     def _assume_in_bounds(self, is_valid: Tensor) -> None:
-        if not self._value(is_valid):
+        if self._tracer.outer:
+            self._tracer.check_each_step(is_valid)
+        elif not self._value(is_valid):
             self._tracer.give_up("uses an index that is out of range")
 
     def _value(self, tensor: Tensor) -> Any:

@@ -62,3 +62,7 @@ def written_by(operator: Any, args: Args, kwargs: Kwargs) -> list[Tensor]:
 def _written_places(operator: Any) -> list[tuple[int, str]]:
     arguments = enumerate(operator._schema.arguments)
     return [(n, given.name) for n, given in arguments if given.alias_info and given.alias_info.is_write]
+
+
+def gives_nothing(operator: Any) -> bool:
+    return isinstance(operator, torch._ops.OpOverload) and not operator._schema.returns

@@ -1,0 +1,1 @@
+"""Loops that stay loops under `jit`: one step is traced and compiled, and the graph holds one operator."""
