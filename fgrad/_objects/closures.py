@@ -73,7 +73,9 @@ class _Copier:
         kind = type(item)
         if kind is types.FunctionType:
             cells = item.__closure__ and tuple(map(self, item.__closure__))
-            return types.FunctionType(item.__code__, dict(item.__globals__), item.__name__, None, cells)
+            is_shared = self._copied.isdisjoint(map(id, _named_globals(item).values()))
+            names = item.__globals__ if is_shared else dict(item.__globals__)
+            return types.FunctionType(item.__code__, names, item.__name__, None, cells)
         if kind is types.CellType:
             return types.CellType()
         if kind is types.MethodType:
@@ -88,7 +90,8 @@ class _Copier:
 
     def _fill(self, twin: Any, item: Any) -> None:
         if isinstance(item, types.FunctionType):
-            twin.__globals__.update({name: self(value) for name, value in _named_globals(item).items()})
+            if twin.__globals__ is not item.__globals__:
+                twin.__globals__.update({name: self(value) for name, value in _named_globals(item).items()})
             twin.__defaults__, twin.__kwdefaults__ = self(item.__defaults__), self(item.__kwdefaults__)
         elif isinstance(item, types.CellType):
             twin.cell_contents = self(item.cell_contents)

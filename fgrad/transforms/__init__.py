@@ -6,6 +6,7 @@ from fgrad.transforms.control import cond, fori_loop, scan, switch, while_loop
 from fgrad.transforms.custom import custom_jvp, custom_vjp, stop_gradient
 from fgrad.transforms.eval_shape import eval_shape
 from fgrad.transforms.grad import grad, value_and_grad
+from fgrad.transforms.implicit import custom_root, fixed_point
 from fgrad.transforms.jacobians import hessian, hvp, jacfwd, jacrev
 from fgrad.transforms.jit import disable_jit, jit
 from fgrad.transforms.linear import jvp, linearize, vjp
@@ -15,9 +16,11 @@ __all__ = [
     "checkpoint",
     "cond",
     "custom_jvp",
+    "custom_root",
     "custom_vjp",
     "disable_jit",
     "eval_shape",
+    "fixed_point",
     "fori_loop",
     "grad",
     "hessian",

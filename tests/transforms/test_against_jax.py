@@ -15,6 +15,7 @@ import pytest
 import torch
 
 import fgrad
+from fgrad._staging.loops.bodies import Site
 
 jax.config.update("jax_enable_x64", True)
 jax.config.update("jax_disable_most_optimizations", True)  # each program runs once
@@ -38,10 +39,27 @@ def jax_hvp(f, primals, tangents):
     return jax.jvp(jax.grad(f), primals, tangents)[1]
 
 
+def jax_while_loop(goes_on, step, value):
+    """JAX's own has no reverse mode. No loop here takes more than five steps."""
+    return jax.lax.fori_loop(0, 5, lambda _, v: jax.lax.cond(goes_on(v), step, lambda v: v, v), value)
+
+
+def jax_fixed_point(f, guess):
+    def iterate(residual, x):
+        return jax.lax.fori_loop(0, 60, lambda _, x: x + residual(x), x)
+
+    def solve(g, y):
+        return jnp.linalg.solve(jax.jacfwd(g)(y), y)
+
+    return jax.lax.custom_root(lambda x: f(x) - x, guess, iterate, solve)
+
+
 JAX = SimpleNamespace(t=jax, lax=jax.lax, np=jnp, array=jnp.asarray, reductions=jax_reductions, hvp=jax_hvp)
+JAX.while_loop, JAX.fixed_point = jax_while_loop, jax_fixed_point
 FGRAD = SimpleNamespace(
     t=fgrad, lax=fgrad, np=torch, array=torch.tensor, reductions=fgrad_reductions, hvp=fgrad.hvp
 )
+FGRAD.while_loop, FGRAD.fixed_point = fgrad.while_loop, fgrad.fixed_point
 
 
 def base(lib):
@@ -81,6 +99,61 @@ def scan(lib, f):
         return carry["state"] + ys[0]
 
     return scanned
+
+
+def long_scan(lib, f):
+    def scanned(x):
+        def step(carry, scale):
+            state, time = carry
+            return (lib.np.sin(f(state)) * scale + x * time, time + 0.05), state * scale
+
+        scales = lib.np.cos(lib.np.arange(9) + x[0]) / 2
+        (state, time), ys = lib.lax.scan(step, (x, 0.1), scales, reverse=True)
+        return state * time + ys[2]
+
+    return scanned
+
+
+def fori_loop(lib, f):
+    return lambda x: lib.lax.fori_loop(2, 10, lambda i, y: lib.np.sin(f(y)) * x[i % 3] / 2 + x, x)
+
+
+def while_loop(lib, f):
+    def looped(x):
+        def step(state):
+            return state[0] + 0.25, lib.np.sin(f(state[1])) * x + state[0]
+
+        return lib.while_loop(lambda state: state[0] < 1, step, (x[2] ** 2 / (x[2] ** 2 + 0.1), x))[1]
+
+    return looped
+
+
+def cond(lib, f):
+    return lambda x: lib.lax.cond(x[0] * x[1] < -0.05, lambda y: f(y) * x, lambda y: lib.np.cos(y) + x, x / 2)
+
+
+def switch(lib, f):
+    branches = [lambda y: f(y) * y, lambda y: lib.np.sin(y), lambda y: f(y) + y[0]]
+    return lambda x: lib.lax.switch((x > 0.2).sum() * 2 - 1, branches, x) + f(x)
+
+
+def custom_root(lib, f):
+    def newton(g, x):
+        return lib.lax.fori_loop(0, 8, lambda _, x: x - lib.np.linalg.solve(lib.t.jacfwd(g)(x), g(x)), x)
+
+    def tangent_solve(g, y):
+        return lib.np.linalg.solve(lib.t.jacrev(g)(y), y)
+
+    def solved(x):
+        target = lib.np.sin(f(x))
+        matrix = lib.array(MATRIX) * x + 3 * lib.np.eye(3)
+        return lib.lax.custom_root(lambda y: matrix @ y + y**3 - target, 0 * x, newton, tangent_solve)
+
+    return solved
+
+
+def fixed_point(lib, f):
+    return lambda x: lib.fixed_point(lambda y: lib.np.sin(f(y / 20 + x / 2)) / 2, x)
 
 
 def per_example_grad(lib, f):
@@ -165,17 +238,19 @@ CORE = [grad, jvp, vmap, jit, checkpoint, scan, per_example_grad]
 OTHERS = [value_and_grad, vjp, linearize, jacfwd, jacrev, hessian, hvp, stop_gradient, custom_jvp]
 
 
-def assert_agree(*stack):
-    def run(lib):
+def assert_agree(*stack, also_under_jit=False):
+    def program(lib):
         f = base(lib)
         for transform in reversed(stack):
             f = transform(lib, f)
-        return f(lib.array(POINT))
+        return f
 
-    expected, found = np.asarray(jax.jit(lambda: run(JAX))()), run(FGRAD)
+    expected = np.asarray(jax.jit(lambda: program(JAX)(JAX.array(POINT)))())
     assert np.abs(expected).max() > 1e-6
-    assert not found.requires_grad
-    np.testing.assert_allclose(found.numpy(), expected, rtol=0, atol=1e-10 * max(np.abs(expected).max(), 1))
+    for f in [program(FGRAD), *[fgrad.jit(program(FGRAD))] * also_under_jit]:
+        found = f(FGRAD.array(POINT))
+        assert not found.requires_grad
+        np.testing.assert_allclose(found, expected, rtol=0, atol=1e-10 * max(np.abs(expected).max(), 1))
 
 
 def named(stack):
@@ -209,6 +284,37 @@ def test_every_ordered_pair(compiled, stack):
 )
 def test_the_rest_of_the_toolbox(compiled, stack):
     assert_agree(*stack)
+
+
+CONTROL = [long_scan, fori_loop, while_loop, cond, switch, custom_root, fixed_point]
+AROUND = [grad, jvp, vmap, per_example_grad]
+
+
+def control_stack(seed):
+    chooser = random.Random(seed)
+    stack = [
+        *chooser.choices([*AROUND, checkpoint, jacrev, custom_jvp], k=2),
+        *chooser.sample(CONTROL[:5], 2),
+    ]
+    return chooser.sample(stack, 4)
+
+
+def slow(stacks):
+    return [pytest.param(stack, marks=pytest.mark.slow) for stack in stacks]
+
+
+@pytest.mark.parametrize(
+    "stack",
+    [
+        *itertools.product(AROUND, CONTROL),
+        *slow(itertools.product([grad, jvp, vmap], [grad, vmap], [long_scan, while_loop, cond, fixed_point])),
+        *slow(map(control_stack, range(8))),
+    ],
+    ids=named,
+)
+def test_loops_branches_and_roots(compiled, monkeypatch, stack):
+    monkeypatch.setattr(Site, "refuse", lambda site, reason: pytest.fail(reason))
+    assert_agree(*stack, also_under_jit=True)
 
 
 def random_stack(seed):

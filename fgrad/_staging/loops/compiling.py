@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from dataclasses import replace
+from typing import Any, cast
 
 from torch import fx
 
@@ -43,8 +44,7 @@ def _prune_loops(module: fx.GraphModule) -> list[CompiledLoop]:
 
 
 def _pruned_call(node: fx.Node) -> CompiledLoop:
-    key, tensors, *rest = node.args
-    assert isinstance(key, str) and isinstance(tensors, Sequence)
+    key, tensors, *rest = cast(Any, node.args)
     picks = {user: int(user.args[1]) for user in node.users}  # type: ignore[arg-type]
     loop, inputs, outputs = _pruned(loop_at(key), picks.values())
     count = tensors[len(tensors) - loop.schedule.is_counted :]

@@ -101,7 +101,9 @@ def _traced(loop: Loop, tensors: Sequence[Tensor], tracked: Sequence[bool]) -> t
     body = trace_step(loop.step, examples, may_vary, loop.site)
     nodes = body.graph.graph.find_nodes(op="placeholder")
     is_used = [
-        n >= schedule.constants or body.has_backward_code or nodes[n].users for n in range(len(tensors))
+        # A flag that says which examples are active is used only once the step is mapped.
+        n >= schedule.constants or body.has_backward_code or nodes[n].users or example.dtype == torch.bool
+        for n, example in enumerate(examples)
     ]
     places = list(itertools.compress(range(len(tensors)), is_used))
     for node in itertools.compress(nodes, (not used for used in is_used)):

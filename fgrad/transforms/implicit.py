@@ -1,0 +1,282 @@
+"""`custom_root` and `fixed_point`: derivatives from the equation, and not through its solver."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, TypeVar, cast, overload
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fgrad import _torch, tree
+from fgrad._core.arguments import check_callable, require_counts
+from fgrad._core.driver import guarded
+from fgrad._core.output import muted
+from fgrad._core.results import is_pair
+from fgrad._core.trees import Layout, has_gradient, map_tensor_leaves, tensor_leaves
+from fgrad._core.watcher import is_differentiated, running
+from fgrad._objects.binding import bound_now
+from fgrad._objects.closures import Closure
+from fgrad._torch.devices import autocast_settings, under_autocast
+from fgrad.transforms.attach import Tensors, attach
+from fgrad.transforms.control import while_loop
+from fgrad.transforms.control.carries import as_tensor
+from fgrad.transforms.control.masking import call_pure, outlined
+from fgrad.transforms.linear import pull_back, push_forward, transpose
+from fgrad.transforms.linear_solve import require, solve_linear
+from fgrad.tree.core import Tree, describe, leaves_like
+from fgrad.tree.display import place
+
+T = TypeVar("T")
+Map = Callable[[T], T]
+Solve = Callable[[Map[T], T], Any]
+# (constants, x) -> what is zero at the root
+Residual = Callable[[Tensors, Tensors], list[Tensor]]
+# (constants, product, target, whether the product is the transposed one) -> solution
+LinearSolve = Callable[[Tensors, Callable[[Tensors], list[Tensor]], Tensors, bool], list[Tensor]]
+
+_MOST_COPIED = 2**16  # entries of a constant; for a larger one, autograd refuses a later write
+
+
+@overload
+def custom_root(
+    f: Map[T],
+    initial_guess: T,
+    solve: Solve[T],
+    tangent_solve: Solve[T] | None = None,
+    has_aux: Literal[False] = False,
+) -> T: ...
+@overload
+def custom_root(
+    f: Map[T], initial_guess: T, solve: Solve[T], tangent_solve: Solve[T] | None = None, *, has_aux: bool
+) -> Any: ...
+@_torch.entry_point
+def custom_root(
+    f: Map[T], initial_guess: T, solve: Solve[T], tangent_solve: Solve[T] | None = None, has_aux: bool = False
+) -> Any:
+    """`solve(f, initial_guess)`, a root of `f`, as a differentiable function of what `f` closes over.
+
+    `f` takes a tree like `initial_guess`, and gives another. Derivatives of any order come from `f(root) = 0`,
+    so `solve` may be any code: the `f` that it gets also takes NumPy arrays and floats, and it may return
+    them. With `has_aux`, it returns `(root, aux)`, and so does this.
+
+    `tangent_solve(g, y)` gives the `x` with `g(x) = y`, for a linear function `g`. The default builds the
+    matrix for up to 1,024 unknowns, and runs GMRES for more.
+
+    >>> from scipy.optimize import brentq
+    >>> cube_root = lambda a: fgrad.custom_root(lambda x: x**3 - a, a, lambda f, _: brentq(f, 0, 10))
+    >>> fgrad.value_and_grad(cube_root)(torch.tensor(8.0))
+    (tensor(2.), tensor(0.0833))
+    """
+    for function in (f, solve, tangent_solve or solve_linear):
+        check_callable(function)
+    guess = _as_guess(initial_guess)
+    layout, autocast = Layout(guess), autocast_settings()
+
+    solving = Closure((f, solve))
+    own_f, own_solve = solving.over(_constant(solving.tensors))
+    start = layout.filled([tensor.clone() for tensor in _constant(tensor_leaves(guess))])
+    found = own_solve(lambda x: own_f(_like(guess, x, "The argument of f", is_loose=True)), start)
+    if has_aux and not is_pair(found):
+        raise TypeError(f"With has_aux, solve must return (root, aux), but it gave {describe(found)}.")
+    solution, aux = found if has_aux else (found, None)
+    root = _constant(tensor_leaves(_like(guess, solution, "The result of solve", is_loose=True)))
+
+    closure, constants = _as_it_is_now((bound_now(f), bound_now(tangent_solve or solve_linear)))
+
+    def residual(constants: Tensors, x: Tensors) -> list[Tensor]:
+        with muted(), under_autocast(autocast):
+            value = call_pure(closure.over(constants)[0], [layout.filled(x)])
+        return tensor_leaves(_like(layout.filled(x), value, "The result of f"))
+
+    def solve_tangent(
+        constants: Tensors, product: Callable[[Tensors], list[Tensor]], target: Tensors, is_transposed: bool
+    ) -> list[Tensor]:
+        calls = []
+
+        def on_trees(x: Tree) -> Tree:
+            calls.append(None)
+            x = _like(layout.filled(target), x, "The argument of g", is_loose=True)
+            return layout.filled(product(tensor_leaves(x)))
+
+        def solved(y: Tensors) -> list[Tensor]:
+            x = closure.over(constants[: len(closure.tensors)])[1](on_trees, layout.filled(y))
+            return tensor_leaves(_like(layout.filled(y), x, "The result of tangent_solve", is_loose=True))
+
+        solution = solved([tensor.clone() for tensor in target])
+        # A solver that knows the matrix without asking has solved the system that is not transposed.
+        return _transposed(solved, target) if is_transposed and not calls else solution
+
+    check = functools.partial(residual, _constant(constants), root)
+    if any(map(is_differentiated, guarded(lambda _: check(), [], refuse_draws=True))):
+        raise ValueError(
+            "f reaches a differentiated tensor through a class, a module or a cache, where custom_root cannot "
+            "find it. Give that tensor a name in the function that calls custom_root."
+        )
+    result = layout.filled(_with_derivatives(residual, constants, root, solve_tangent, False))
+    return (result, map_tensor_leaves(torch.detach, aux)) if has_aux else result
+
+
+@_torch.entry_point
+def fixed_point(
+    f: Map[T],
+    initial_guess: T,
+    solve: Solve[T] | None = None,
+    tangent_solve: Solve[T] | None = None,
+    *,
+    tolerance: float | None = None,
+    max_steps: int = 10_000,
+) -> T:
+    """The `x` with `f(x) = x`, as a differentiable function of what `f` closes over.
+
+    It repeats `x = f(x)` from `initial_guess`, until no entry changes by more than `tolerance` times the
+    largest one of `x` or of the guess. That is by default 6e-6 in float32 and 2e-12 in float64, and it is an
+    error if `max_steps` are not enough. `solve(f, initial_guess)` can find the point instead. This is
+    `custom_root` for `f(x) - x`, so memory does not grow with the steps, and `tangent_solve` is as there.
+
+    >>> fgrad.grad(lambda a: fgrad.fixed_point(lambda x: (x + a / x) / 2, a))(torch.tensor(4.0))
+    tensor(0.2500)
+    """
+    check_callable(f)
+    require_counts(max_steps=max_steps)
+    find = solve or functools.partial(_iterate, tolerance, max_steps)
+
+    def step(x: Tree) -> Tree:
+        return _like(x, call_pure(f, [x]), "The result of f")
+
+    def solved(_: object, guess: Tree) -> Tree:
+        return find(lambda x: step(_like(guess, x, "The argument of f", is_loose=True)), guess)
+
+    return cast(T, custom_root(lambda x: tree.sub(step(x), x), initial_guess, solved, tangent_solve))
+
+
+def _iterate(tolerance: float | None, max_steps: int, f: Map[Tree], guess: Tree) -> Tree:
+    def largest(value: Tree) -> Tensor:
+        return torch.cat([tensor.flatten().abs() for tensor in tensor_leaves(value)]).max()
+
+    if tolerance is None:
+        tolerance = max(torch.finfo(tensor.dtype).eps for tensor in tensor_leaves(guess)) ** 0.75
+
+    def step(state: Tree) -> Tree:
+        new = f(state[0])
+        excess = largest(tree.sub(new, state[0])) - tolerance * largest((new, guess))
+        return new, excess, state[2] + 1
+
+    start = guess, torch.ones_like(largest(guess)), 0
+    point, excess, _ = while_loop(lambda state: (state[1] > 0) & (state[2] < max_steps), step, start)
+    require(
+        excess <= 0,
+        f"fixed_point has not converged in max_steps={max_steps}, or has met a NaN. Damp f, as by "
+        "(x + f(x)) / 2, raise max_steps or tolerance, or pass a solve.",
+    )
+    return point
+
+
+def _constant(tensors: Sequence[Tensor]) -> list[Tensor]:
+    with _torch.functions_unwatched():  # a watcher would take it for the user's own `detach`
+        return [tensor.detach() if is_differentiated(tensor) else tensor for tensor in tensors]
+
+
+def _as_it_is_now(functions: Any) -> tuple[Closure, list[Tensor]]:
+    """Later changes to the containers of its tensors do not reach it. With the tensors that it stands for."""
+    closure = Closure(functions)
+    tensors = tuple(closure.tensors)
+    for watcher in reversed(running.watchers):
+        tensors = watcher.substitute(tensors)
+    with _torch.functions_unwatched():
+        marks = [tensor.detach() for tensor in tensors]
+    kept = Closure(closure.over(marks))
+    by_mark = {id(mark): tensor for mark, tensor in zip(marks, tensors, strict=True)}
+    found = [by_mark[id(mark)] for mark in kept.tensors]
+    return kept, [t if is_differentiated(t) or t.numel() > _MOST_COPIED else t.clone() for t in found]
+
+
+def _as_guess(value: Tree) -> Tree:
+    guess = tree.map(lambda x: torch.tensor(x) if isinstance(x, np.ndarray) else as_tensor(x), value)
+    for path, leaf in tree.leaves_with_path(guess) or [("", None)]:
+        if not has_gradient(leaf):
+            raise TypeError(
+                f"initial_guess must hold floating tensors, but has {outlined(leaf)} at {place(path)}."
+            )
+    return guess
+
+
+def _like(like: Tree, value: Tree, what: str, is_loose: bool = False) -> Tree:
+    """With `is_loose`, as SciPy has them: arrays of any dtype, and with one entry in place of a scalar."""
+    leaves = iter(leaves_like(like, value, f"{what} must be like initial_guess"))
+
+    def converted(path: str, model: Tensor) -> Tensor:
+        leaf = next(leaves)
+        if is_loose and isinstance(leaf, (np.ndarray, np.number, int, float, complex)):
+            leaf = torch.tensor(leaf, dtype=model.dtype, device=model.device)
+            leaf = leaf.reshape(model.shape) if leaf.numel() == model.numel() else leaf
+        if (
+            not isinstance(leaf, Tensor)
+            or leaf.shape != model.shape
+            or not (is_loose or leaf.dtype == model.dtype)
+        ):
+            raise ValueError(
+                f"{what} must be like initial_guess: at {place(path)}, it is {outlined(leaf)} and not "
+                f"{outlined(model)}."
+            )
+        return leaf.to(model.dtype)
+
+    return tree.map_with_path(converted, like)
+
+
+def _transposed(solved: Callable[[Tensors], list[Tensor]], target: Tensors) -> list[Tensor]:
+    def checked(y: Tensors) -> list[Tensor]:
+        if not all(tensor.requires_grad for tensor in (x := solved(y))):
+            raise ValueError(
+                "Reverse mode needs the transposed system, but tangent_solve neither calls its g nor can be "
+                "differentiated. Let it take the matrix from g, or write it in torch."
+            )
+        return x
+
+    return transpose(checked, target, target)
+
+
+def _with_derivatives(
+    residual: Residual, constants: Tensors, root: Tensors, solve: LinearSolve, is_transposed: bool
+) -> list[Tensor]:
+    """A tangent of the root solves a linear equation, so it gets its own derivatives in the same way."""
+    count, moving = len(constants), [n for n, t in enumerate(constants) if is_differentiated(t)]
+    if not moving:
+        return list(root)
+    unknown = range(count, count + len(root))
+
+    def varied(point: Tensors, places: Sequence[int]) -> tuple[Any, list[Tensor], list[Tensor]]:
+        """The residual as a function of some of `[*constants, *root]`."""
+
+        def function(given: list[Tensor]) -> tuple[list[Tensor], None]:
+            changes = dict(zip(places, given, strict=True))
+            values = [changes.get(n, tensor) for n, tensor in enumerate(point)]
+            return residual(values[:count], values[count:]), None
+
+        return function, [point[n] for n in places], []
+
+    def inverted(point: Tensors, target: Tensors, transposes: bool) -> list[Tensor]:
+        def product(point: Tensors, x: Tensors) -> list[Tensor]:
+            if transposes:
+                return pull_back(*varied(point, unknown))[2](x)
+            return push_forward(*varied(point, unknown), x)[2]
+
+        def linear(given: Tensors, x: Tensors) -> list[Tensor]:
+            return list(map(torch.sub, product(given[: len(point)], x), given[len(point) :]))
+
+        fixed, flipped = _constant(point), is_transposed != transposes
+        solution = _constant(solve(fixed, functools.partial(product, fixed), _constant(target), flipped))
+        return _with_derivatives(linear, [*point, *target], solution, solve, flipped)
+
+    def backward(point: Tensors, cotangents: Tensors) -> list[Tensor]:
+        with _torch.functions_watched():
+            return pull_back(*varied(point, moving))[2](inverted(point, [-g for g in cotangents], True))
+
+    def forward(point: Tensors, tangents: Tensors) -> list[Tensor]:
+        return inverted(point, [-t for t in push_forward(*varied(point, moving), tangents)[2]], False)
+
+    root = [tensor.clone() for tensor in root]
+    attached = attach([constants[n] for n in moving], root, [*constants, *root], backward, forward)
+    return [tensor.clone() for tensor in attached]  # so that a write in place does not reach what was saved
