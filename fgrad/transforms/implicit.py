@@ -19,6 +19,7 @@ from fgrad._core.trees import Layout, has_gradient, map_tensor_leaves, tensor_le
 from fgrad._core.watcher import is_differentiated, running
 from fgrad._objects.binding import bound_now
 from fgrad._objects.closures import Closure
+from fgrad._torch.calls import requires_grad
 from fgrad._torch.devices import autocast_settings, under_autocast
 from fgrad.transforms.attach import Tensors, attach
 from fgrad.transforms.control import while_loop
@@ -58,9 +59,9 @@ def custom_root(
 ) -> Any:
     """`solve(f, initial_guess)`, a root of `f`, as a differentiable function of what `f` closes over.
 
-    `f` takes a tree like `initial_guess`, and gives another. Derivatives of any order come from `f(root) = 0`,
-    so `solve` may be any code: the `f` that it gets also takes NumPy arrays and floats, and it may return
-    them. With `has_aux`, it returns `(root, aux)`, and so does this.
+    `f` takes a tree like `initial_guess`, and gives another. Derivatives of any order come from the
+    equation, so `solve` may be any code: the `f` that it gets also maps NumPy arrays to arrays, and it may
+    return one. With `has_aux`, it returns `(root, aux)`, and so does this.
 
     `tangent_solve(g, y)` gives the `x` with `g(x) = y`, for a linear function `g`. The default builds the
     matrix for up to 1,024 unknowns, and runs GMRES for more.
@@ -78,7 +79,7 @@ def custom_root(
     solving = Closure((f, solve))
     own_f, own_solve = solving.over(_constant(solving.tensors))
     start = layout.filled([tensor.clone() for tensor in _constant(tensor_leaves(guess))])
-    found = own_solve(lambda x: own_f(_like(guess, x, "The argument of f", is_loose=True)), start)
+    found = own_solve(_also_on_arrays(own_f, guess), start)
     if has_aux and not is_pair(found):
         raise TypeError(f"With has_aux, solve must return (root, aux), but it gave {describe(found)}.")
     solution, aux = found if has_aux else (found, None)
@@ -98,11 +99,12 @@ def custom_root(
 
         def on_trees(x: Tree) -> Tree:
             calls.append(None)
-            x = _like(layout.filled(target), x, "The argument of g", is_loose=True)
             return layout.filled(product(tensor_leaves(x)))
 
         def solved(y: Tensors) -> list[Tensor]:
-            x = closure.over(constants[: len(closure.tensors)])[1](on_trees, layout.filled(y))
+            x = closure.over(constants[: len(closure.tensors)])[1](
+                _also_on_arrays(on_trees, layout.filled(y)), layout.filled(y)
+            )
             return tensor_leaves(_like(layout.filled(y), x, "The result of tangent_solve", is_loose=True))
 
         solution = solved([tensor.clone() for tensor in target])
@@ -112,8 +114,8 @@ def custom_root(
     check = functools.partial(residual, _constant(constants), root)
     if any(map(is_differentiated, guarded(lambda _: check(), [], refuse_draws=True))):
         raise ValueError(
-            "f reaches a differentiated tensor through a class, a module or a cache, where custom_root cannot "
-            "find it. Give that tensor a name in the function that calls custom_root."
+            "f reaches a differentiated tensor through a class, a module or a cache, where custom_root "
+            "cannot find it. Give that tensor a name in the function that calls custom_root."
         )
     result = layout.filled(_with_derivatives(residual, constants, root, solve_tangent, False))
     return (result, map_tensor_leaves(torch.detach, aux)) if has_aux else result
@@ -147,7 +149,7 @@ def fixed_point(
         return _like(x, call_pure(f, [x]), "The result of f")
 
     def solved(_: object, guess: Tree) -> Tree:
-        return find(lambda x: step(_like(guess, x, "The argument of f", is_loose=True)), guess)
+        return find(_also_on_arrays(step, guess), guess)
 
     return cast(T, custom_root(lambda x: tree.sub(step(x), x), initial_guess, solved, tangent_solve))
 
@@ -176,7 +178,7 @@ def _iterate(tolerance: float | None, max_steps: int, f: Map[Tree], guess: Tree)
 
 def _constant(tensors: Sequence[Tensor]) -> list[Tensor]:
     with _torch.functions_unwatched():  # a watcher would take it for the user's own `detach`
-        return [tensor.detach() if is_differentiated(tensor) else tensor for tensor in tensors]
+        return [t.detach() if requires_grad(t) or is_differentiated(t) else t for t in tensors]
 
 
 def _as_it_is_now(functions: Any) -> tuple[Closure, list[Tensor]]:
@@ -201,6 +203,14 @@ def _as_guess(value: Tree) -> Tree:
                 f"initial_guess must hold floating tensors, but has {outlined(leaf)} at {place(path)}."
             )
     return guess
+
+
+def _also_on_arrays(f: Map[Tree], like: Tree) -> Map[Tree]:
+    def converting(x: Tree) -> Tree:
+        result = f(_like(like, x, "What a solver passes to its function", is_loose=True))
+        return result if tensor_leaves(x) else map_tensor_leaves(lambda t: t.detach().cpu().numpy(), result)
+
+    return converting
 
 
 def _like(like: Tree, value: Tree, what: str, is_loose: bool = False) -> Tree:
@@ -228,7 +238,8 @@ def _like(like: Tree, value: Tree, what: str, is_loose: bool = False) -> Tree:
 
 def _transposed(solved: Callable[[Tensors], list[Tensor]], target: Tensors) -> list[Tensor]:
     def checked(y: Tensors) -> list[Tensor]:
-        if not all(tensor.requires_grad for tensor in (x := solved(y))):
+        x = solved(y)
+        if not all(tensor.requires_grad for tensor in x):
             raise ValueError(
                 "Reverse mode needs the transposed system, but tangent_solve neither calls its g nor can be "
                 "differentiated. Let it take the matrix from g, or write it in torch."
