@@ -11,8 +11,15 @@ import numpy
 from benchmarks.first_call import steps
 
 
-def main(library: str, name: str) -> None:
+def main(library: str, *names: str) -> None:
+    """Of the last step that is named. The others are compiled before it."""
     lib = getattr(steps, f"with_{library}")()
+    for name in names:
+        figures = measured(lib, name)
+    print(json.dumps(figures))
+
+
+def measured(lib: steps.Library, name: str) -> dict:
     step, args = getattr(steps, name)(lib)
     lib.wait(args)
     start, used = time.perf_counter(), sum(os.times()[:4])
@@ -26,8 +33,7 @@ def main(library: str, name: str) -> None:
         later.append(time.perf_counter() - start)
     # One step of Adam moves each parameter by the rate, so its moments say more about the gradient.
     sizes = [float(numpy.abs(numpy.asarray(leaf)).sum()) for leaf in lib.transforms.tree.leaves(result)]
-    figures = {"first": first, "cpu": cpu, "second": later[0], "step": statistics.median(later)}
-    print(json.dumps({**figures, "sizes": sorted(sizes)}))
+    return {"first": first, "cpu": cpu, "step": statistics.median(later), "sizes": sorted(sizes)}
 
 
 if __name__ == "__main__":

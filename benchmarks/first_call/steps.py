@@ -143,4 +143,8 @@ def unrelated(lib):
     return lambda x: (lib.np.exp(x) * 2).sum(), (_draws(lib)(100),)
 
 
+def another(lib):
+    return lambda x: (lib.np.sin(x) + 1).max(), (_draws(lib)(100),)
+
+
 STEPS = {step.__name__: step for step in (pinn, maml, ensemble, dp_sgd)}

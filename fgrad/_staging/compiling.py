@@ -92,6 +92,7 @@ def _digest(graph: Graph, inputs: list[Tensor]) -> str | None:
         torch.backends.mkldnn.enabled,  # it decides the layout of a convolution's result
         [(name, os.environ[name]) for name in sorted(variables) if name not in _NOT_SETTINGS],
         store.machine(),
+        store.release(),
     )
     return hashlib.sha256(repr(parts).encode()).hexdigest()
 
@@ -129,7 +130,10 @@ def _stored_or_built(graph: Graph, inputs: list[Tensor], digest: str, stages: St
         stages.now = "generating code"
         python, kernels = wrapper.split(lowering.lower(graph, inputs), graph)
     stages.now = "compiling C++"
-    libraries = compiler.build(kernels)
+    pending = compiler.start(kernels)
+    if gc.isenabled():
+        gc.collect(1)  # it is due, and takes no time of its own now
+    libraries = list(pending)
     compiled = _loaded(python, libraries)
     # The digest says nothing of how another library has defined its operators.
     if all(operator.namespace in ("aten", "prims", "fgrad") for operator in graphs.operators(graph)):

@@ -60,7 +60,7 @@ def _is_private(status: os.stat_result) -> bool:
 
 @functools.cache
 def machine() -> str:
-    """All that compiled code depends on, and that stays the same while a process runs."""
+    """The CPU, the system, Python and torch."""
     cpu: dict[str, str] = {}
     with contextlib.suppress(OSError), open("/proc/cpuinfo") as lines:
         for line in iter(lines.readline, ""):
@@ -68,16 +68,20 @@ def machine() -> str:
                 break
             name, _, value = line.partition(":")
             cpu[name.strip()] = value.strip()
-    # Between releases, the version does not tell whether the way of compiling has changed.
-    sources = b"".join(path.read_bytes() for path in sorted(Path(compiler.__file__).parent.glob("*.py")))
     parts = (
-        (sys.modules["fgrad"].__version__, hashlib.sha256(sources).hexdigest()),
         (str(torch.__version__), torch.version.git_version, torch.backends.cpu.get_cpu_capability()),
         (sys.version, sys.platform, platform.machine(), platform.libc_ver()),
         [cpu.get(name) for name in ("model name", "CPU part", "flags", "Features", "features", "cpu", "isa")],
         None if cpu else platform.node(),  # the CPU is unknown, so share nothing with other hosts
     )
     return repr(parts)
+
+
+@functools.cache
+def release() -> tuple[str, str]:
+    """Of fgrad. Between releases, the version alone does not tell whether the way of compiling has changed."""
+    sources = b"".join(path.read_bytes() for path in sorted(Path(compiler.__file__).parent.glob("*.py")))
+    return sys.modules["fgrad"].__version__, hashlib.sha256(sources).hexdigest()
 
 
 def read(key: str) -> Any:

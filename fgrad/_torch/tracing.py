@@ -12,8 +12,9 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
+from fgrad import _torch
 from fgrad._torch.calls import Args, Kwargs, operands
-from fgrad._torch.dispatch import Dispatching
+from fgrad._torch.dispatch import Dispatching, is_strided
 
 aten = torch.ops.aten
 _VIEWS = {
@@ -56,7 +57,7 @@ class _GraphBuilder:
         self.constants: dict[str, Any] = {}
         self._nodes = WeakIdKeyDictionary()
         for n, tensor in enumerate(inputs):
-            self._nodes[tensor] = self.graph.placeholder(f"input_{n}")
+            self._bind(tensor, self.graph.placeholder(f"input_{n}"))
 
     @property
     def mode(self) -> Dispatching:
@@ -97,7 +98,7 @@ class _GraphBuilder:
 
     def _bind(self, result: Any, node: torch.fx.Node) -> None:
         if isinstance(result, Tensor):
-            self._nodes[result], node.meta["numel"] = node, result.numel()
+            self._nodes[result], node.meta["shape"] = node, _shape(result)
         elif isinstance(result, (list, tuple)):
             for n, part in enumerate(result):
                 if part is not None:
@@ -109,6 +110,11 @@ def _as_view(func: Any) -> Any:
     """`matmul` reshapes its result in place. As a view, that leaves most graphs free of writes."""
     packet = _VIEWS.get(func.overloadpacket)
     return func if packet is None else getattr(packet, func._overloadname)
+
+
+def _shape(tensor: Tensor) -> torch.Size | None:
+    with _torch.functions_unwatched():
+        return tensor.shape if is_strided(tensor) else None
 
 
 def _has_own_kernels(tensor: Tensor) -> bool:

@@ -9,6 +9,7 @@ import os
 import shlex
 import shutil
 import subprocess
+import sys
 import tempfile
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -17,7 +18,8 @@ from typing import Any
 
 import torch
 
-_SHARE = 150_000  # characters of C++ that are worth another process
+_SHARE = 40_000  # characters of C++ that are worth another process
+_MOST_PROCESSES = min(os.cpu_count() or 1, 8)
 
 # With Inductor's headers, which take seconds to read unless they are precompiled.
 _HEADER = """
@@ -57,6 +59,8 @@ extern "C" int export_kernels(PyObject* module, void* (*accessor)(PyObject*)) {
 """
 
 _precompiling: dict[Path, Future[None]] = {}
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_precompiling.clear)  # their threads are gone
 
 
 class Compiler:
@@ -78,7 +82,7 @@ class Compiler:
             "-shared",
             *_flags(options.get_ldflags()),
             *(f"-L{path}" for path in options.get_libraries_dirs()),
-            *(f"-l{name}" for name in options.get_libraries()),
+            *_libraries(options.get_libraries()),
         ]
         program = os.stat(shutil.which(self._command[0]) or self._command[0])
         identity = repr((self._command, program.st_size, program.st_mtime, machine, _HEADER))
@@ -95,19 +99,16 @@ class Compiler:
             if self._header not in _precompiling or _precompiling[self._header].done():
                 _precompiling[self._header] = ThreadPoolExecutor(1).submit(self._precompile)
 
-    def build(self, kernels: dict[str, str]) -> list[bytes]:
-        """Shared libraries, for `load`."""
-        if not kernels:
-            return []
-        count = min(sum(map(len, kernels.values())) // _SHARE + 1, len(kernels), os.cpu_count() or 1, 8)
+    def start(self, kernels: dict[str, str]) -> Iterator[bytes]:
+        """Builds in the background. The result waits for each shared library, and gives it for `load`."""
+        count = min(sum(map(len, kernels.values())) // _SHARE + 1, len(kernels), _MOST_PROCESSES)
         by_size = sorted(kernels.items(), key=lambda item: len(item[1]))
         sources = [_joined(dict(by_size[n::count])) for n in range(count)]
-        if self._header in _precompiling:
-            _precompiling[self._header].exception()  # waits. The plain header will do if it has failed
-        with ThreadPoolExecutor(count) as pool:
-            return list(pool.map(self._library, sources))
+        return ThreadPoolExecutor(_MOST_PROCESSES).map(self._library, sources)
 
     def _library(self, source: str) -> bytes:
+        if self._header in _precompiling:
+            _precompiling[self._header].exception()  # waits. The plain header will do if it has failed
         with self._scratch() as scratch:
             file, library = scratch / "kernels.cpp", scratch / "kernels.so"
             file.write_text(source)
@@ -149,6 +150,13 @@ def load(library: bytes, folder: Path) -> dict[str, Any]:
 
 def _flags(flags: Any) -> list[str]:
     return [word for flag in flags for word in shlex.split(f"-{flag}")]
+
+
+def _libraries(names: list[str]) -> list[str]:
+    if sys.platform != "linux" or "torch" not in names:
+        return [f"-l{name}" for name in names]
+    # The linker is slow to read torch's large libraries. The loader finds them through its small one.
+    return ["-Wl,--no-as-needed", *(f"-l{name}" for name in names if not name.startswith("torch_"))]
 
 
 def _joined(kernels: dict[str, str]) -> str:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -12,6 +12,15 @@ from torch.fx import Graph, GraphModule, Node
 
 from fgrad._torch.tracing import forget_source
 
+aten = torch.ops.aten
+
+_RESHAPES = (
+    aten.view.default,
+    aten._unsafe_view.default,
+    aten.unsqueeze.default,
+    aten.squeeze.dim,
+    aten.squeeze.dims,
+)
 _NUMBERS = (bool, int, float, complex)
 _LITERALS = (*_NUMBERS, str, type(None), torch.dtype, torch.device, torch.layout, torch.memory_format)
 # A large result may be computed twice on purpose, by a checkpoint that saves memory.
@@ -58,8 +67,8 @@ def with_constants_as_inputs(module: GraphModule) -> tuple[Graph, list[Tensor]]:
     inputs = [*module.graph.find_nodes(op="placeholder"), *attributes]
     copies = {node: graph.placeholder(f"input_{n}") for n, node in enumerate(inputs)}
     graph.output(graph.graph_copy(module.graph, copies))
-    for node in graph.find_nodes(op="call_function", target=torch.ops.aten.lift_fresh_copy.default):
-        node.target = torch.ops.aten.clone.default
+    for node in graph.find_nodes(op="call_function", target=aten.lift_fresh_copy.default):
+        node.target = aten.clone.default
     return graph, list(attributes.values())
 
 
@@ -86,19 +95,39 @@ def simplify(graph: Graph) -> None:
     for node in list(graph.nodes):
         if node.op != "call_function":
             continue
-        if node.target in (torch.ops.aten.detach.default, torch.ops.aten.alias.default):
-            node.replace_all_uses_with(node.args[0])  # type: ignore[arg-type]
-        elif _may_merge(node):
+        _join_reshapes(node)
+        twin = _unchanged_source(node)
+        if twin is None and _may_merge(node):
             # As text, since 1, 1.0 and True are equal, and so are 0.0 and -0.0.
             twin = first.setdefault((node.target, repr((node.args, node.kwargs))), node)
-            if twin is not node:
-                node.replace_all_uses_with(twin)
+        if twin is not None and twin is not node:
+            node.replace_all_uses_with(twin)
     graph.eliminate_dead_code()
+
+
+def _shape(node: Node) -> torch.Size | None:
+    value = node.meta.get("val")  # torch's tracer leaves this, and fgrad's the shape
+    return value.shape if isinstance(value, Tensor) else node.meta.get("shape")
+
+
+def _join_reshapes(node: Node) -> None:
+    source: Any = node.args[0] if node.target in _RESHAPES else None
+    if source is not None and source.target in _RESHAPES and (shape := _shape(node)) and shape.numel():
+        node.target, node.args, node.kwargs = aten.view.default, (source.args[0], list(shape)), {}
+
+
+def _unchanged_source(node: Node) -> Node | None:
+    """The earlier node that this one only shows again."""
+    source: Any = node.args[0] if node.args else None
+    if node.target is aten.t.default and source.target is aten.t.default:
+        return cast(Node, source.args[0])
+    if node.target in (*_RESHAPES, aten.expand.default):
+        return source if _shape(node) is not None and _shape(node) == _shape(source) else None
+    return source if node.target in (aten.detach.default, aten.alias.default) else None
 
 
 def _may_merge(node: Node) -> bool:
     if getattr(node.target, "namespace", None) not in ("aten", "prims"):
         return False
-    value = node.meta.get("val")
-    size = value.numel() if isinstance(value, Tensor) else node.meta.get("numel", _MOST_MERGED + 1)
-    return bool(size <= _MOST_MERGED or getattr(node.target, "is_view", False))
+    shape = _shape(node)
+    return getattr(node.target, "is_view", False) or (shape is not None and shape.numel() <= _MOST_MERGED)
