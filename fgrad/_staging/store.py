@@ -79,7 +79,7 @@ def machine() -> str:
 
 @functools.cache
 def release() -> tuple[str, str]:
-    """Of fgrad. Between releases, the version alone does not tell whether the way of compiling has changed."""
+    """Of fgrad. Between releases, its version does not tell whether the way of compiling has changed."""
     sources = b"".join(path.read_bytes() for path in sorted(Path(compiler.__file__).parent.glob("*.py")))
     return sys.modules["fgrad"].__version__, hashlib.sha256(sources).hexdigest()
 

@@ -17,11 +17,14 @@ from fgrad._torch.calls import Args, Kwargs, operands
 from fgrad._torch.dispatch import Dispatching, is_strided
 
 aten = torch.ops.aten
+# `matmul` reshapes its result in place. As a view, that leaves most graphs free of writes.
 _VIEWS = {
-    aten.squeeze_: aten.squeeze,
-    aten.unsqueeze_: aten.unsqueeze,
-    aten.t_: aten.t,
-    aten.transpose_: aten.transpose,
+    aten.squeeze_.default: aten.squeeze.default,
+    aten.squeeze_.dim: aten.squeeze.dim,
+    aten.squeeze_.dims: aten.squeeze.dims,
+    aten.unsqueeze_.default: aten.unsqueeze.default,
+    aten.t_.default: aten.t.default,
+    aten.transpose_.default: aten.transpose.int,
 }
 
 has_function_modes: Callable[[], int] = torch._C._len_torch_function_stack  # a default device is one
@@ -76,7 +79,7 @@ class _GraphBuilder:
         if func is aten.lift_fresh.default:  # from `torch.tensor`, whose result may be written to
             func = aten.lift_fresh_copy.default
         result = func(*args, **kwargs)
-        func = _as_view(func)
+        func = _VIEWS.get(func, func)
         options = {name: self.argument(value) for name, value in kwargs.items()}
         name = func.overloadpacket.__name__
         self._bind(result, self.graph.create_node("call_function", func, self.argument(args), options, name))
@@ -103,13 +106,6 @@ class _GraphBuilder:
             for n, part in enumerate(result):
                 if part is not None:
                     self._bind(part, self.graph.call_function(operator.getitem, (node, n)))
-
-
-@functools.cache
-def _as_view(func: Any) -> Any:
-    """`matmul` reshapes its result in place. As a view, that leaves most graphs free of writes."""
-    packet = _VIEWS.get(func.overloadpacket)
-    return func if packet is None else getattr(packet, func._overloadname)
 
 
 def _shape(tensor: Tensor) -> torch.Size | None:

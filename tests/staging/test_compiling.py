@@ -57,7 +57,8 @@ def test_a_trace_repeats_writes_lists_of_results_and_constants():
     def f(x):
         fresh = torch.tensor([1.0, 2, 3])
         fresh[1:] += x[0, :2]
-        return fresh, *(x @ table).split(1), x.max(1).indices, x.clone().t_()
+        in_place = x.clone().t_().unsqueeze_(0).transpose_(0, 2).squeeze_()
+        return fresh, *(x @ table).split(1), x.max(1).indices, in_place
 
     graph, x = traced(f, torch.randn(2, 3)), torch.randn(2, 3)
     for _ in range(2):
