@@ -53,6 +53,15 @@ def is_strided(tensor: Tensor) -> bool:
     return is_own_class and tensor.layout == torch.strided and not is_special
 
 
+@functools.cache
+def takes_generator(operator: Any) -> bool:
+    """Whether it draws random numbers, and has an overload that takes `generator=`."""
+    if torch.Tag.nondeterministic_seeded not in operator.tags:
+        return False
+    overloads = (getattr(operator.overloadpacket, name) for name in operator.overloadpacket.overloads())
+    return any(given.name == "generator" for overload in overloads for given in overload._schema.arguments)
+
+
 def written_by(operator: Any, args: Args, kwargs: Kwargs) -> list[Tensor]:
     places = _written_places(operator)
     return tensors_in(args[n] if n < len(args) else kwargs.get(name) for n, name in places)

@@ -85,6 +85,20 @@ def is_compiler_state(value: object) -> bool:
     return type(value).__module__.startswith(homes) and not isinstance(value, nn.Module)
 
 
+RESETS = ("reset_parameters", "_reset_parameters")
+
+
+def reset_of(module: nn.Module) -> Callable[[], object] | None:
+    """The method that initializes the module's parameters."""
+    return next((getattr(module, name) for name in RESETS if hasattr(type(module), name)), None)
+
+
+def init_pretrained(model: Any, module: nn.Module) -> None:
+    """Initialize one submodule as a model of transformers does. It would skip one that bears the mark."""
+    vars(module).pop("_is_hf_initialized", None)
+    model._init_weights(module)
+
+
 EXTRA_STATE = "_extra_state"
 CHECKPOINT_SEGMENT = "_checkpoint_wrapped_module"
 

@@ -42,10 +42,7 @@ def make_functional(
     _check_not_offloaded(model)
     inventory = Inventory(model)
     entries = inventory.entries
-    if trainable is None:
-        chosen = {name for name, entry in entries.items() if entry.is_parameter and entry.requires_grad}
-    else:
-        chosen = set(inventory.select(trainable, allow_buffers=False))
+    chosen = set(inventory.chosen(trainable))
     converted = Converted(model, inventory, chosen, copy)
     params: State = {}
     frozen: State = {}

@@ -132,6 +132,14 @@ class Inventory:
             "To differentiate a floating-point buffer, take it from `frozen` with fgrad.partition."
         )
 
+    def chosen(self, trainable: FilterLike | None) -> list[str]:
+        """The parameters that the filter selects, by default those that require grad."""
+        if trainable is None:
+            return [
+                name for name, entry in self.entries.items() if entry.is_parameter and entry.requires_grad
+            ]
+        return self.select(trainable, allow_buffers=False)
+
     def _resolve(self, spec: FilterLike, with_buffers: bool) -> list[str]:
         tensors = {name: _described(e) for name, e in self.entries.items() if e.is_parameter or with_buffers}
         aliases = {alias: name for alias, name in self.aliases.items() if name in tensors}
