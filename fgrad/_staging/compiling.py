@@ -86,6 +86,7 @@ def _digest(graph: Graph, inputs: list[Tensor]) -> str | None:
     parts = (
         content,
         [(t.shape, t.stride(), t.dtype, t.device, t.is_conj(), t.is_neg()) for t in inputs],
+        graphs.offsets(graph, inputs),
         torch.get_default_dtype(),
         torch.get_num_threads(),
         torch.are_deterministic_algorithms_enabled(),
@@ -101,7 +102,7 @@ def build(module: GraphModule, inputs: list[Tensor], digest: str | None) -> Comp
     """From the disk, or else by Inductor's steps, or else by Inductor as a whole, which serves any device."""
     graph = module.graph
     with Stages(len(graph.nodes)) as stages, _collecting_rarely():
-        if digest is not None and _is_for_cpu(graph, inputs) and not lowering.is_customized():
+        if digest is not None and _is_plain(graph, inputs) and not lowering.is_customized():
             try:
                 return _stored_or_built(graph, inputs, digest, stages)
             except Exception:
@@ -111,11 +112,13 @@ def build(module: GraphModule, inputs: list[Tensor], digest: str | None) -> Comp
         return _torch.inductor(module, inputs)
 
 
-def _is_for_cpu(graph: Graph, inputs: list[Tensor]) -> bool:
+def _is_plain(graph: Graph, inputs: list[Tensor]) -> bool:
+    """Whether all is on the CPU, and shapes and strides say all about the inputs."""
     devices = (value for node in graph.nodes for value in (*node.args, *node.kwargs.values()))
     return (
         os.name == "posix"
         and all(t.is_cpu and not (t.is_conj() or t.is_neg()) for t in inputs)
+        and not any(graphs.offsets(graph, inputs))
         and all(device.type == "cpu" for device in devices if isinstance(device, torch.device))
     )
 

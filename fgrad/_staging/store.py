@@ -49,8 +49,8 @@ def _temporary_folder(unusable: Path, reason: str) -> Path:
         f"jit cannot keep compiled code in {unusable} ({reason}), so each process compiles anew. "
         "Set FGRAD_CACHE_DIR to a folder of your own."
     )
-    path, process = tempfile.mkdtemp(prefix="fgrad-"), os.getpid()
-    atexit.register(lambda: os.getpid() == process and shutil.rmtree(path, ignore_errors=True))
+    path = tempfile.mkdtemp(prefix="fgrad-")
+    atexit.register(shutil.rmtree, path, ignore_errors=True)
     return Path(path)
 
 

@@ -186,6 +186,16 @@ def test_operators_of_other_libraries_are_compiled_but_not_stored(folder, lowere
     assert list(folder.iterdir()) == []
 
 
+def test_strides_that_count_from_the_start_of_an_inputs_memory():
+    def digest(x):
+        return compiling._digest(traced(lambda x: [x.as_strided((2,), (1,), 2) + 1], x).graph, [x])
+
+    x = torch.arange(8.0)
+    graph = traced(lambda x: [x.as_strided((2,), (1,), 2)], x).graph
+    assert digest(x[:4]) != digest(x[2:6])
+    assert [compiling._is_plain(graph, [part]) for part in (x[:4], x[2:6])] == [True, False]
+
+
 def test_a_wrong_layout_is_refused(lowered):
     x = torch.ones(2, 3)
     with pytest.raises(AssertionError, match="stride"):

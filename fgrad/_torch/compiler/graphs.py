@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, cast
 
 import torch
@@ -87,6 +87,12 @@ def is_pure(graph: Graph) -> bool:
     return not any(node.is_impure() for node in calls) and not any(
         "batch_norm" in op.name() or not op._schema.returns for op in operators(graph)
     )
+
+
+def offsets(graph: Graph, inputs: Sequence[Tensor]) -> list[int]:
+    """Where the inputs start in their memory, if an operator may count from the start of that memory."""
+    is_absolute = any("as_strided" in str(op) for op in operators(graph))
+    return [int(tensor.storage_offset()) for tensor in inputs] if is_absolute else []
 
 
 def simplify(graph: Graph) -> None:

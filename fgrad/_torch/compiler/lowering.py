@@ -125,7 +125,7 @@ def _generate(module: GraphModule, fakes: Sequence[Tensor]) -> Source:
     from torch._inductor.graph import GraphLowering
     from torch._inductor.virtualized import V
 
-    compile_fx.view_to_reshape(module)
+    compile_fx.view_to_reshape(module)  # type: ignore[attr-defined, no-untyped-call]
     mode = compile_fx.fake_tensor_prop(module, fakes)
     compile_fx._recursive_record_original_output_strides(module)
     with V.set_fake_mode(mode), DebugContext():
