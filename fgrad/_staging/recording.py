@@ -22,7 +22,7 @@ from fgrad._staging.aliases import owners
 from fgrad._staging.captured import Captured, Reader, constants_of, lift
 from fgrad._staging.effects import Change, Effects
 from fgrad._staging.floats import has_slope_at_bounds
-from fgrad._staging.loops.operator import CompiledLoop
+from fgrad._staging.loops.schedule import CompiledLoop
 from fgrad._staging.prints import drop_void_prints
 from fgrad._staging.tracing import GiveUp, Reads, Tracer
 from fgrad._torch import tracing

@@ -19,7 +19,7 @@ from fgrad._kernels.draws import Keys
 from fgrad._staging.bounds import within_bounds
 from fgrad._staging.floats import Floats, floor_divide
 from fgrad._staging.gathers import Gathers
-from fgrad._staging.loops.operator import CompiledLoop
+from fgrad._staging.loops.schedule import CompiledLoop
 from fgrad._staging.observer import Observer
 from fgrad._torch import maps, script
 from fgrad._torch.calls import (

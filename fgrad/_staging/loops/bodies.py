@@ -17,7 +17,8 @@ from fgrad._core.plan import Plan
 from fgrad._core.trees import has_gradient
 from fgrad._core.watcher import Outcome, Restart, running
 from fgrad._staging.captured import constants_of, lift
-from fgrad._staging.loops.operator import CompiledLoop, steps_skipped
+from fgrad._staging.loops.operator import steps_skipped
+from fgrad._staging.loops.schedule import CompiledLoop
 from fgrad._staging.prints import drop_void_prints
 from fgrad._staging.tracing import GiveUp, Reads, Tracer, tracers
 from fgrad._torch import graph as autograd_graph

@@ -10,8 +10,10 @@ from torch import fx
 
 from fgrad._staging.compiling import compile_graph
 from fgrad._staging.loops.graphs import drop_dead_nodes, extracted, has_effect, outputs_of
-from fgrad._staging.loops.operator import LOOP, PRINTING_LOOP, CompiledLoop, loop_at
+from fgrad._staging.loops.operator import LOOP, PRINTING_LOOP, loop_at, registered
+from fgrad._staging.loops.schedule import CompiledLoop
 from fgrad._torch import tracing
+from fgrad._torch.devices import without_autocast
 
 
 def compile_loops(module: fx.GraphModule) -> list[CompiledLoop]:
@@ -26,7 +28,8 @@ def _compile(loop: CompiledLoop) -> None:
     if loop.step is None:
         for inner in loop.inner:
             _compile(inner)
-        loop.step = compile_graph(loop.graph, [like.zeros() for like in loop.inputs])
+        with without_autocast():  # it is always called from a graph
+            loop.step = compile_graph(loop.graph, [like.zeros() for like in loop.inputs])
 
 
 def _prune_loops(module: fx.GraphModule) -> list[CompiledLoop]:
@@ -81,4 +84,4 @@ def _pruned(loop: CompiledLoop, used: Collection[int]) -> tuple[CompiledLoop, li
     )
     graph = extracted(body, [nodes[n] for n in inputs], outputs_of(body))
     shapes = [loop.inputs[n] for n in inputs], [loop.outputs[n] for n in kept]
-    return CompiledLoop(graph, smaller, *shapes, loop.checks, inner).registered(), inputs, kept
+    return registered(CompiledLoop(graph, smaller, *shapes, loop.checks, inner)), inputs, kept

@@ -21,7 +21,8 @@ from fgrad._core.trees import has_gradient
 from fgrad._core.watcher import is_differentiated
 from fgrad._objects.parts import Sealed
 from fgrad._staging.loops.bodies import Body, Site, Step, first_example, trace_step
-from fgrad._staging.loops.operator import LOOP, PRINTING_LOOP, CompiledLoop, Outline, Schedule, TooManySteps
+from fgrad._staging.loops.operator import LOOP, PRINTING_LOOP, registered
+from fgrad._staging.loops.schedule import CompiledLoop, Outline, Schedule, TooManySteps
 from fgrad._staging.prints import printing_nodes
 from fgrad._staging.tracing import tracers
 from fgrad._torch import maps
@@ -145,14 +146,18 @@ def _emitted(traced: _Traced, count: Tensor | None, tensors: Sequence[Tensor]) -
         next(iter(graph.nodes)).prepend(node)
     body.graph.recompile()
     schedule = traced.loop.schedule
-    compiled = CompiledLoop(
-        body.graph,
-        replace(schedule, constants=schedule.constants + len(body.constants), is_counted=count is not None),
-        list(map(Outline.of, [*body.constants, *body.inputs])),
-        list(map(Outline.of, body.outputs)),
-        body.checks,
-        body.loops,
-    ).registered()
+    compiled = registered(
+        CompiledLoop(
+            body.graph,
+            replace(
+                schedule, constants=schedule.constants + len(body.constants), is_counted=count is not None
+            ),
+            list(map(Outline.of, [*body.constants, *body.inputs])),
+            list(map(Outline.of, body.outputs)),
+            body.checks,
+            body.loops,
+        )
+    )
     tracer.loops.append(compiled)
     if body.checks or site.steps is None:
         root.expect_errors(site.line)

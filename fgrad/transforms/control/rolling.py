@@ -19,7 +19,7 @@ from fgrad._objects.guards import Guard
 from fgrad._objects.parts import reachable, reachable_tensors
 from fgrad._staging.effects import Effects
 from fgrad._staging.loops.bodies import Site
-from fgrad._staging.loops.operator import Schedule
+from fgrad._staging.loops.schedule import Schedule
 from fgrad._staging.tracing import tracers
 from fgrad._torch.devices import autocast_settings, under_autocast
 from fgrad.errors import users_line, users_place
