@@ -19,6 +19,7 @@ from fgrad._kernels.draws import Keys
 from fgrad._staging.bounds import within_bounds
 from fgrad._staging.floats import Floats, floor_divide
 from fgrad._staging.gathers import Gathers
+from fgrad._staging.loops import products
 from fgrad._staging.loops.schedule import CompiledLoop
 from fgrad._staging.observer import Observer
 from fgrad._torch import maps, script
@@ -207,6 +208,12 @@ class Reads:
         if func is aten.masked_select.default:
             values, mask = torch.broadcast_tensors(*args)
             return values.reshape(-1)[self._nonzero(mask.reshape(-1))[:, 0]]
+        if (
+            self._tracer.outer
+            and func in products.OPERATORS
+            and (product := products.spelled_out(*args, **kwargs)) is not None
+        ):
+            return product
         if _floors_floats(func, args, kwargs):
             quotient = floor_divide(*args)
             return args[0].copy_(quotient) if func.overloadpacket.__name__.endswith("_") else quotient
