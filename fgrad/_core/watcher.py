@@ -369,6 +369,13 @@ def redispatch(func: Func, args: Args, kwargs: Kwargs) -> Any:
         _torch.push_mode(watcher)
 
 
+def substituted(tensors: Sequence[Tensor]) -> list[Tensor]:
+    """What a call on these would really get, for code that no watcher sees."""
+    for watcher in reversed(running.watchers):
+        tensors = watcher.substitute(tuple(tensors))
+    return list(tensors)
+
+
 def tangents_are_stopped() -> bool:
     return not torch.is_grad_enabled() and any(watcher.is_forward for watcher in running.watchers)
 

@@ -9,12 +9,14 @@ import types
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
+from fgrad import _torch
 from fgrad._objects import parts
 from fgrad._objects.generators import Closed
+from fgrad._torch import maps
 
-_NOT_ENTERED = (Tensor, Closed, parts.Sealed, type, types.ModuleType)
 _SEQUENCES = (list, collections.deque)
 
 
@@ -40,9 +42,17 @@ class Closure:
         leading = parts.walk((old for old, _ in pairs), lambda item: self._holders.get(id(item), ()))
         return _Copier(set(map(id, leading)), {id(old): new for old, new in pairs})(self._function)
 
+    def hollow(self) -> Closure:
+        """One that holds none of the tensors, and does not see later changes to their containers."""
+        with maps.outside(), _torch.untraced():
+            marks = [torch.empty(0) for _ in self.tensors]
+        twin = Closure(self.over(marks))
+        twin.tensors = marks  # in the same order
+        return twin
+
 
 def _parts(item: Any) -> list[Any]:
-    if isinstance(item, _NOT_ENTERED):
+    if isinstance(item, (Closure, Tensor, Closed, parts.Sealed, type, types.ModuleType)):
         return []
     if isinstance(item, types.FunctionType):
         named = _named_globals(item).values()

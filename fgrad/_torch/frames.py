@@ -74,6 +74,14 @@ def is_inside_function() -> bool:
     return False
 
 
+def is_importing() -> bool:
+    """Whether the watched code has set off an import, as torch does for SymPy in its first backward pass."""
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        if (module := module_of(frame)).startswith(("importlib", "fgrad._core.")):
+            return module.startswith("importlib")
+    return False
+
+
 def calling_instruction() -> object:
     """The one outside fgrad and `random` that is running."""
     frame = sys._getframe()

@@ -16,9 +16,10 @@ from fgrad._core.driver import guarded
 from fgrad._core.output import muted
 from fgrad._core.results import is_pair
 from fgrad._core.trees import Layout, has_gradient, map_tensor_leaves, tensor_leaves
-from fgrad._core.watcher import is_differentiated, running
+from fgrad._core.watcher import is_differentiated, substituted
 from fgrad._objects.binding import bound_now
 from fgrad._objects.closures import Closure
+from fgrad._objects.parts import Sealed
 from fgrad._torch.calls import requires_grad
 from fgrad._torch.devices import autocast_settings, under_autocast
 from fgrad.transforms.attach import Tensors, attach
@@ -95,10 +96,10 @@ def custom_root(
     def solve_tangent(
         constants: Tensors, product: Callable[[Tensors], list[Tensor]], target: Tensors, is_transposed: bool
     ) -> list[Tensor]:
-        calls = []
+        calls = _Calls()
 
         def on_trees(x: Tree) -> Tree:
-            calls.append(None)
+            calls.count += 1
             return layout.filled(product(tensor_leaves(x)))
 
         def solved(y: Tensors) -> list[Tensor]:
@@ -109,7 +110,7 @@ def custom_root(
 
         solution = solved([tensor.clone() for tensor in target])
         # A solver that knows the matrix without asking has solved the system that is not transposed.
-        return _transposed(solved, target) if is_transposed and not calls else solution
+        return _transposed(solved, target) if is_transposed and not calls.count else solution
 
     check = functools.partial(residual, _constant(constants), root)
     if any(map(is_differentiated, guarded(lambda _: check(), [], refuse_draws=True))):
@@ -182,17 +183,17 @@ def _constant(tensors: Sequence[Tensor]) -> list[Tensor]:
 
 
 def _as_it_is_now(functions: Any) -> tuple[Closure, list[Tensor]]:
-    """Later changes to the containers of its tensors do not reach it. With the tensors that it stands for."""
     closure = Closure(functions)
-    tensors = tuple(closure.tensors)
-    for watcher in reversed(running.watchers):
-        tensors = watcher.substitute(tensors)
-    with _torch.functions_unwatched():
-        marks = [tensor.detach() for tensor in tensors]
-    kept = Closure(closure.over(marks))
-    by_mark = {id(mark): tensor for mark, tensor in zip(marks, tensors, strict=True)}
-    found = [by_mark[id(mark)] for mark in kept.tensors]
-    return kept, [t if is_differentiated(t) or t.numel() > _MOST_COPIED else t.clone() for t in found]
+    tensors = substituted(closure.tensors)
+    return closure.hollow(), [
+        t if is_differentiated(t) or t.numel() > _MOST_COPIED else t.clone() for t in tensors
+    ]
+
+
+class _Calls(Sealed):
+    """A compiled loop may count them too."""
+
+    count = 0
 
 
 def _as_guess(value: Tree) -> Tree:

@@ -40,7 +40,8 @@ def solve_linear(product: Callable[[Tree], Tree], target: Tree) -> Tree:
     eps = max(torch.finfo(t.dtype).eps for t in like)
     if len(b) <= MOST_DENSE:
         matrix = vmap(flat, out_axes=1, chunk_size=128)(torch.eye(len(b), dtype=b.dtype, device=b.device))
-        x, failed = torch.linalg.solve_ex(matrix, b)
+        with torch.no_grad():  # or `jvp` would distrust it, and start again
+            x, failed = torch.linalg.solve_ex(matrix, b)
         is_solved = failed == 0
     else:
         x, residual = _gmres(flat, b, eps**0.8)

@@ -98,7 +98,10 @@ class Reverse(contextlib.ExitStack):
         tensors = [*outputs, *reachable_tensors(backward_code, _NEAR)] if backward_code else outputs
         if self._level is None:
             return _has_other_leaves(tensors, set(map(id, self._leaves)))
-        return any(requires_grad(self.release(tensor)) for tensor in tensors)
+        # What the backward code reaches may be left over from a level that has ended.
+        return any(
+            requires_grad(self.release(t) if _torch.level_of(t) == self._level else t) for t in tensors
+        )
 
     def gradients(
         self, outputs: Any, inputs: Sequence[Any], cotangents: Any = None, *, again: bool = False

@@ -91,6 +91,8 @@ def _on_script(original: Func, function: Any, /, *args: Any, **kwargs: Any) -> A
 
 
 def _on_entropy() -> None:
+    if frames.is_importing():
+        return
     running.seedings += 1
     if running.watchers:
         running.last_seeding = frames.calling_instruction()

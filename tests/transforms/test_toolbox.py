@@ -2,15 +2,14 @@
 
 import inspect
 import itertools
-import weakref
 
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch.utils._python_dispatch import TorchDispatchMode
 
 import fgrad
+from tests.live_bytes import LiveBytes
 from tests.truth import assert_close, flat, functional
 
 pytestmark = pytest.mark.usefixtures("float64")
@@ -174,22 +173,6 @@ def test_a_nonlinear_backward_acts_on_each_example():
     clip.defvjp(lambda x: (x, None), lambda _, g: (g / g.norm(),))
     each = fgrad.per_example_grad(lambda w, x: (clip(w) * x).sum())(torch.ones(3), torch.randn(4, 3))
     assert_close(each.norm(), torch.ones(4))
-
-
-class LiveBytes(TorchDispatchMode):
-    """The most memory that the results of operations hold at once."""
-
-    def __init__(self):
-        super().__init__()
-        self.live, self.peak = {}, 0
-
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        result = func(*args, **(kwargs or {}))
-        if isinstance(result, torch.Tensor) and id(storage := result.untyped_storage()) not in self.live:
-            self.live[id(storage)] = storage.nbytes()
-            weakref.finalize(storage, self.live.pop, id(storage))
-            self.peak = max(self.peak, sum(self.live.values()))
-        return result
 
 
 @pytest.mark.parametrize("outer", ["grad", "grad of vmap", "vmap of grad"])

@@ -11,7 +11,7 @@ from torch import Tensor
 from fgrad import _torch, tree
 from fgrad._core.interceptor import interceptors
 from fgrad._core.trees import Layout, tensor_leaves
-from fgrad._core.watcher import running
+from fgrad._core.watcher import substituted
 from fgrad._objects.binding import bound_now
 from fgrad._objects.closures import Closure
 from fgrad._objects.dependencies import Dependencies
@@ -52,9 +52,7 @@ def rolled(
 ) -> tuple[Tree, Tree]:
     """`scan`, as the loop that `Schedule` describes. Leaves that are no tensors are the same in each step."""
     step = _Step(f, init, xs, site)
-    tensors = [*step.closure.tensors, *tensor_leaves(init), *tensor_leaves(xs)]
-    for watcher in reversed(running.watchers):
-        tensors = list(watcher.substitute(tuple(tensors)))
+    tensors = substituted([*step.closure.tensors, *tensor_leaves(init), *tensor_leaves(xs)])
     schedule = Schedule(len(step.closure.tensors), len(step.carry), length, reverse)
     outputs = bind(Loop(step, schedule, site), tensors, count)
     tracers()[-1].floats.add(outputs[n - schedule.constants] for n in step.floats if n >= schedule.constants)

@@ -16,7 +16,6 @@ from fgrad._core.driver import guarded
 from fgrad._core.results import is_pair
 from fgrad._core.trees import Layout, map_tensor_leaves, tensor_leaves
 from fgrad._objects.closures import Closure
-from fgrad._objects.parts import Sealed
 from fgrad._staging.tracing import tracers
 from fgrad.transforms.checkpoint import checkpoint as recomputed
 from fgrad.transforms.control.carries import as_tensor, is_number, like_carry
@@ -157,13 +156,8 @@ def _checkpointed(run: Run, step: Step, carry: Tree, xs: Tree, steps: int) -> tu
     if _torch.current_level() is None:
         return recomputed(functools.partial(run, step))(carry, xs, steps)
     closure = Closure(step)  # under a transform, `checkpoint` needs those tensors as arguments
-    sealed = _Converted(closure.over)
-    return recomputed(lambda given, *rest: run(sealed.over(given), *rest))(closure.tensors, carry, xs, steps)
-
-
-class _Converted(Sealed):
-    def __init__(self, over: Callable[..., Step]) -> None:
-        self.over = over
+    hollow = closure.hollow()
+    return recomputed(lambda given, *rest: run(hollow.over(given), *rest))(closure.tensors, carry, xs, steps)
 
 
 def _with_floats(init: Tree, run: Run, step: Step, carry: Tree, xs: Tree, steps: int) -> tuple[Tree, Tree]:
