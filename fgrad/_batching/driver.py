@@ -153,14 +153,14 @@ def in_groups(
         outcome, drawn = draws.attempt(functools.partial(attempt, group)) if draws else (attempt(group), None)
         if drawn:  # all examples of a pass would share the numbers
             return Unsupported(f"it draws from {drawn}. Draw with fgrad.random, from a key for each example")
-        return outcome
+        return cast("T | Outcome", outcome)
 
     while pending:
         group = pending.pop()
         outcome = counted(without_draws, group)
         if not isinstance(outcome, Outcome):
             done.groups.append(group)
-            done.results.append(cast(T, outcome))
+            done.results.append(outcome)
         elif isinstance(outcome, Restart) and not plan.covers(outcome.needs):
             plan |= outcome.needs
             pending.append(group)

@@ -25,6 +25,7 @@ class Interceptor:
     """
 
     keeps_tensors = False  # of the calls that it `collects`, beyond the run
+    only_substitutes = False  # so it need not see each step of a loop, and is not among the `interceptors`
     without_draws = False  # models that have a key run in eval mode
 
     def __init__(self, without_draws: bool = False) -> None:
@@ -82,7 +83,8 @@ class Intercepting(Watcher):
 
 def interceptors() -> dict[Interceptor, Watcher]:
     """Those that are running, with their modes, from the outermost inwards."""
-    return {mode.interceptor: mode for mode in running.watchers if isinstance(mode, Intercepting)}
+    modes = (mode for mode in running.watchers if isinstance(mode, Intercepting))
+    return {mode.interceptor: mode for mode in modes if not mode.interceptor.only_substitutes}
 
 
 def innermost_watcher() -> Watcher:

@@ -96,7 +96,11 @@ class _Copier:
             return functools.partial(self(item.func), *self(item.args), **self(item.keywords))
         if isinstance(item, tuple):
             return getattr(kind, "_make", kind)([self(part) for part in item])
-        return copy.copy(item) if isinstance(item, (dict, *_SEQUENCES)) else object.__new__(kind)
+        return (
+            copy.copy(item)
+            if isinstance(item, (dict, types.SimpleNamespace, *_SEQUENCES))
+            else object.__new__(kind)
+        )
 
     def _fill(self, twin: Any, item: Any) -> None:
         if isinstance(item, types.FunctionType):

@@ -17,6 +17,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from fgrad._core.output import Held
 from fgrad._core.watcher import running
 from fgrad._objects import rng_states
 from fgrad._objects.parts import (
@@ -154,21 +155,24 @@ class Draws:
 
     def attempt(self, run: Callable[[], T]) -> tuple[T | None, str | None]:
         """The result, or else the name of a generator. Then the draws are taken back."""
-        at_first = self.generators()
-        result = run()
-        if not self.may_have_drawn(at_first):
-            return result, None
-        # An import moves generators too, but only once. So does code that sets the seed itself.
-        # Another thread can draw in the midst of the user's code, but will hardly do so twice.
-        for _ in range(1 if threading.active_count() == 1 else 2):
-            del result
-            generators = self.generators()
-            with generators.telling_threads_apart():
-                result = run()
-            if not (name := generators.drawn_from()):
+        with Held() as lines:
+            at_first = self.generators()
+            result = run()
+            if not self.may_have_drawn(at_first):
                 return result, None
-        at_first.rewind()
-        return None, name
+            # An import moves generators too, but only once. So does code that sets the seed itself.
+            # Another thread can draw in the midst of the user's code, but will hardly do so twice.
+            for _ in range(1 if threading.active_count() == 1 else 2):
+                del result
+                lines.clear()
+                generators = self.generators()
+                with generators.telling_threads_apart():
+                    result = run()
+                if not (name := generators.drawn_from()):
+                    return result, None
+            at_first.rewind()
+            lines.clear()
+            return None, name
 
 
 def nearby(roots: Iterable[Any]) -> list[Any]:

@@ -10,10 +10,9 @@ from torch import Tensor
 
 from fgrad import _torch
 from fgrad._core.interceptor import Interceptor
-from fgrad._core.watcher import running
 from fgrad._objects.dependencies import Dependencies
 from fgrad._staging.captured import Captured, Reader
-from fgrad._staging.tracing import GiveUp, Tracer
+from fgrad._staging.tracing import GiveUp, tracers
 from fgrad._torch import frames
 from fgrad._torch.calls import CHANGES_AUTOGRAD_STATE, Args, Func, Kwargs, map_tensors, operands, written
 from fgrad.errors import relays, users_line
@@ -43,7 +42,7 @@ def read(reader: Reader, roots: Sequence[Any]) -> list[Tensor] | None:
 
 def stop_tracing(reason: str) -> None:
     """Does nothing where the function runs uncompiled."""
-    if running.watchers and isinstance(tracer := running.watchers[0], Tracer):
+    for tracer in tracers()[:1]:
         tracer.abandon(GiveUp(reason))
 
 
@@ -52,6 +51,8 @@ class Substitution(Interceptor):
 
     `are_linked`: one input may have been computed from another, which stand-ins do not show.
     """
+
+    only_substitutes = True
 
     def __init__(
         self,

@@ -16,7 +16,6 @@ from torch import Tensor
 
 from fgrad import _torch, tree
 from fgrad._core.trees import map_tensor_leaves
-from fgrad._core.watcher import running
 from fgrad._objects.binding import bound_now
 from fgrad._objects.parts import reachable_tensors
 from fgrad._staging import closures
@@ -34,7 +33,7 @@ from fgrad._staging.jit import (
 )
 from fgrad._staging.recording import Changing, Trace, Uncompiled, record
 from fgrad._staging.signature import Signature
-from fgrad._staging.tracing import Tracer
+from fgrad._staging.tracing import tracers
 from fgrad._torch.devices import autocast_settings
 from fgrad.errors import ChangedError, WriteToClosureError
 from fgrad.tree.core import Tree, describe
@@ -42,7 +41,7 @@ from fgrad.tree.core import Tree, describe
 Function = Callable[[Sequence[Tensor]], Tree]
 
 
-class Step(Protocol):
+class Step(Hashable, Protocol):
     """A transform, as a hashable value."""
 
     def __call__(self, function: Function, tensors: Sequence[Tensor], /) -> Tree: ...
@@ -212,7 +211,9 @@ class Call:
         wrapped: list[Tensor] = []
 
         def function(given: list[Tensor]) -> Tree:
-            return self._transformed(steps, given[:count], wrapped)(given[count:])
+            result = self._transformed(steps, given[:count], wrapped)(given[count:])
+            tracers()[0].seen.difference_update(map(id, self._originals))  # a loop notes them, but reads none
+            return result
 
         try:
             traced = record(function, laid_out(signature.tensors), signature.floats, self._roots)
@@ -244,10 +245,9 @@ class Call:
             given.insert(place, value)
         substitution = closures.Substitution(self._originals, tensors[count:], self._are_linked, wrapped)
         result = substitution.around(lambda: call_with(self._roots[0], self._arguments, given))
-        tracer = running.watchers[0] if running.watchers else None
         for leaf in tree.leaves(result):
-            if isinstance(tracer, Tracer) and leaf in tracer.floats:
-                closures.stop_tracing("it returns a Python float inside a transform. Return a tensor")
+            if any(leaf in tracer.floats for tracer in tracers()):
+                closures.stop_tracing("it returns a Python float beside what is transformed. Return a tensor")
             if not isinstance(leaf, Tensor) and reachable_tensors([leaf]):
                 closures.stop_tracing(f"it returns {describe(leaf)}, which holds tensors but is no tree")
         return map_tensor_leaves(substitution.stand_in, result)

@@ -17,8 +17,10 @@ from fgrad._staging.aliases import wrongly_shared
 from fgrad._staging.compiling import compile_graph
 from fgrad._staging.graph import laid_out
 from fgrad._staging.jit import compiling_lock
+from fgrad._staging.loops.compiling import compile_loops
 from fgrad._staging.recording import Trace, Uncompiled
 from fgrad._torch import tracing
+from fgrad._torch.devices import without_autocast
 
 # In a trace, it stands for the gradient of an output. The first one marks the start of the backward pass.
 _library = torch.library.Library("fgrad", "FRAGMENT")
@@ -31,8 +33,8 @@ cotangent = torch.ops.fgrad.cotangent.default
 class Backward:
     """It is compiled at its first call. It reads the forward graph's inputs at the places `needs`."""
 
-    def __init__(self, graph: GraphModule, needs: list[int], constants: list[Tensor]) -> None:
-        self._graph, self._needs, self._constants = graph, needs, constants
+    def __init__(self, graph: GraphModule, needs: list[int], joint: Trace) -> None:
+        self._graph, self._needs, self._constants, self._loops = graph, needs, joint.constants, joint.loops
         self._run: Callable[..., Any] | None = None
         self._copied: list[int] | None = None
 
@@ -46,8 +48,11 @@ class Backward:
         inputs = [*laid_out(list(saved[:count])), *saved[count:], *laid_out(cotangents)]
         if self._run is None:
             with compiling_lock:
-                self._run = self._run or compile_graph(self._graph, inputs)
-        grads = list(self._run(*inputs))
+                if self._run is None:
+                    self._loops = compile_loops(self._graph)
+                    self._run = compile_graph(self._graph, inputs)
+        with without_autocast():
+            grads = list(self._run(*inputs))
         if self._copied is None:
             self._copied = wrongly_shared(grads, inputs, range(len(grads)))
         for n in self._copied:
@@ -102,7 +107,7 @@ def split(joint: Trace, count: int) -> tuple[Trace, Backward] | Uncompiled:
         graph=forward,
         output=Layout(([some] * len(residuals), [some] * count)),
         owners=[*[-1] * len(residuals), *range(count)],
-    ), Backward(backward, needs, joint.constants)
+    ), Backward(backward, needs, joint)
 
 
 def _graph(

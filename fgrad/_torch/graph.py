@@ -35,7 +35,7 @@ def protect_from_overflow(output: Tensor, seen_nodes: int) -> None:
 
 running_node: Callable[[], Any] = torch._C._current_autograd_node  # in a backward pass
 is_retained: Callable[[], bool] = torch._C._autograd._get_current_graph_task_keep_graph  # likewise
-next_node_number: Callable[[], int] = torch.autograd._get_sequence_nr
+next_node_number: Callable[[], int] = torch._C._autograd._get_sequence_nr
 
 
 def node_number(node: Any) -> int:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, Concatenate, Literal, ParamSpec, overload
+from typing import Any, Concatenate, Literal, ParamSpec, TypeVar, overload
 
 from fgrad._batching.batch import Axes
 from fgrad._core.arguments import check_callable, check_count, transformed
@@ -15,17 +15,26 @@ from fgrad.transforms.grad import MarkedCall
 from fgrad.tree.core import Tree
 
 P = ParamSpec("P")
-Loss = Callable[Concatenate[Any, P], Any]
+X = TypeVar("X")  # the parameters
+A = TypeVar("A")  # aux
 
 
 @overload
 def per_example_grad(
-    loss: Loss[P], *, in_axes: Axes = 0, chunk_size: int | None = None, has_aux: Literal[False] = False
-) -> Callable[Concatenate[Any, P], ExampleGrads]: ...
+    loss: Callable[Concatenate[X, P], Any],
+    *,
+    in_axes: Axes = 0,
+    chunk_size: int | None = None,
+    has_aux: Literal[False] = False,
+) -> Callable[Concatenate[X, P], ExampleGrads]: ...
 @overload
 def per_example_grad(
-    loss: Loss[P], *, in_axes: Axes = 0, chunk_size: int | None = None, has_aux: Literal[True]
-) -> Callable[Concatenate[Any, P], tuple[ExampleGrads, Tree]]: ...
+    loss: Callable[Concatenate[X, P], tuple[Any, A]],
+    *,
+    in_axes: Axes = 0,
+    chunk_size: int | None = None,
+    has_aux: Literal[True],
+) -> Callable[Concatenate[X, P], tuple[ExampleGrads, A]]: ...
 def per_example_grad(
     loss: Callable[..., Any], *, in_axes: Axes = 0, chunk_size: int | None = None, has_aux: bool = False
 ) -> Callable[..., Any]:

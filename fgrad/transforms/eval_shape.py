@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import ParamSpec, TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -12,11 +12,13 @@ from fgrad import _torch
 from fgrad._core.arguments import check_callable
 from fgrad._core.trees import map_tensor_leaves, tensor_leaves
 from fgrad.errors import users_line
-from fgrad.tree.core import Tree
+
+P = ParamSpec("P")
+T = TypeVar("T")
 
 
 @_torch.entry_point
-def eval_shape(f: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Tree:
+def eval_shape(f: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
     """The result of `f` as tensors on the meta device: shapes and dtypes, at no arithmetic and no memory.
 
     An argument may itself be a meta tensor.
@@ -43,6 +45,6 @@ def eval_shape(f: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Tree:
             "Call the function itself."
         ) from error
     with _torch.Suspension(1):
-        return map_tensor_leaves(
-            lambda tensor: torch.empty(tensor.shape, dtype=tensor.dtype, device="meta"), result
+        return cast(
+            T, map_tensor_leaves(lambda t: torch.empty(t.shape, dtype=t.dtype, device="meta"), result)
         )

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, Concatenate, Literal, ParamSpec, TypeVar, overload
 
 import torch
 from torch import Tensor
@@ -20,12 +20,30 @@ from fgrad.tree.filters import FilterLike
 
 P = ParamSpec("P")
 T = TypeVar("T")
+X = TypeVar("X")  # the first argument
 Argnums = int | Sequence[int]
 
 
+# Overloads that fit one call take `f` alike. Otherwise mypy gives up on a function that has Any in its type.
+@overload
+def grad(
+    f: Callable[Concatenate[X, P], Any], *, has_aux: Literal[False] = False
+) -> Callable[Concatenate[X, P], X]: ...
+@overload
+def grad(
+    f: Callable[Concatenate[X, P], Any], *, has_aux: Literal[True]
+) -> Callable[Concatenate[X, P], tuple[X, Any]]: ...
+@overload
+def grad(f: Callable[Concatenate[X, P], Any], *, has_aux: bool) -> Callable[Concatenate[X, P], Any]: ...
+@overload
+def grad(
+    f: Callable[P, Any], argnums: Argnums, has_aux: bool = False, *, wrt: FilterLike | None = None
+) -> Callable[P, Any]: ...
+@overload
+def grad(f: Callable[P, Any], *, has_aux: bool = False, wrt: FilterLike | None) -> Callable[P, Any]: ...
 def grad(
     f: Callable[P, Any], argnums: Argnums = 0, has_aux: bool = False, *, wrt: FilterLike | None = None
-) -> Callable[P, Any]:
+) -> Callable[..., Any]:
     """The function that gives the gradient of the scalar function `f`.
 
     The gradient is a tree like argument `argnums`, or a tuple of them. With `wrt`, a filter, only that part
@@ -46,9 +64,21 @@ def grad(
     return gradient
 
 
+@overload
+def value_and_grad(
+    f: Callable[Concatenate[X, P], T], *, has_aux: bool = False
+) -> Callable[Concatenate[X, P], tuple[T, X]]: ...
+@overload
+def value_and_grad(
+    f: Callable[P, T], argnums: Argnums, has_aux: bool = False, *, wrt: FilterLike | None = None
+) -> Callable[P, tuple[T, Any]]: ...
+@overload
+def value_and_grad(
+    f: Callable[P, T], *, has_aux: bool = False, wrt: FilterLike | None
+) -> Callable[P, tuple[T, Any]]: ...
 def value_and_grad(
     f: Callable[P, Any], argnums: Argnums = 0, has_aux: bool = False, *, wrt: FilterLike | None = None
-) -> Callable[P, tuple[Any, Any]]:
+) -> Callable[..., tuple[Any, Any]]:
     """Like `grad`, but the function gives `(value, gradient)`, or `((value, aux), gradient)`.
 
     >>> fgrad.value_and_grad(lambda x: x.square().sum())(torch.tensor([1.0, 2.0]))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, ParamSpec
@@ -13,6 +14,7 @@ from fgrad import tree
 from fgrad._batching.batch import Batch
 from fgrad._batching.driver import map_over
 from fgrad._core.arguments import check_callable, check_count, transformed
+from fgrad._core.output import muted
 from fgrad._core.trees import floating_leaves, has_gradient, map_tensor_leaves
 from fgrad._objects.generators import Draws
 from fgrad.transforms.grad import Argnums, MarkedCall, grad
@@ -84,7 +86,8 @@ def jacfwd(
 
         def push(unit: Sequence[Tensor]) -> Any:
             nonlocal passes
-            found = push_forward(function, call.marked, call.others, unit)
+            with muted() if passes else contextlib.nullcontext():
+                found = push_forward(function, call.marked, call.others, unit)
             passes += 1
             return found
 
@@ -93,11 +96,12 @@ def jacfwd(
         stacks = _over_basis(push, call.marked, chunk_size, may_share_draws=True)
         output, aux = map_tensor_leaves(lambda stack: stack[0], stacks[:2])
         columns = stacks[2]
-        if passes > 1 and draws.may_have_drawn(at_first) and draws.attempt(lambda: push(call.marked))[1]:
-            # Each chunk, or each turn of the loop, had draws of its own. This way `f` runs once.
-            at_first.rewind()
-            output, aux, linear = linearized(function, call.marked, call.others)
-            columns = _over_basis(linear, call.marked, chunk_size, may_share_draws=True)
+        with muted():
+            if passes > 1 and draws.may_have_drawn(at_first) and draws.attempt(lambda: push(call.marked))[1]:
+                # Each chunk, or each turn of the loop, had draws of its own. This way `f` runs once.
+                at_first.rewind()
+                output, aux, linear = linearized(function, call.marked, call.others)
+                columns = _over_basis(linear, call.marked, chunk_size, may_share_draws=True)
         sizes = [tensor.numel() for tensor in call.marked]
         result = _assembled(output, call, [stack.movedim(0, -1).split(sizes, -1) for stack in columns])
         return (result, aux) if has_aux else result

@@ -64,8 +64,8 @@ def jit(
         is_nested = running.watchers or _torch.current_level() is not None
         if is_nested and (_setting.is_disabled or not may_compile()):
             return f(*args, **kwargs)
-        is_observed = not is_nested and _torch.sees_every_operation()
-        if is_observed and not (nans.current.check and nans.current.check.is_alone):
+        check = nans.current.check
+        if not is_nested and (not check.is_alone if check else _torch.sees_every_operation()):
             return f(*args, **kwargs)
         arguments = with_statics(args, kwargs, statics) if statics else (args, kwargs)
         if is_nested:
@@ -74,7 +74,7 @@ def jit(
             return f(*args, **kwargs)
         if _setting.is_disabled:
             return call_on_copies(f, arguments, Signature(arguments))
-        return _checked_for_nans(cache, f, arguments) if is_observed else cache.call(f, arguments, otherwise)
+        return _checked_for_nans(check, cache, f, arguments) if check else cache.call(f, arguments, otherwise)
 
     return compiled
 
@@ -97,7 +97,7 @@ def disable_jit(disable: bool = True) -> Iterator[None]:
         _setting.is_disabled = before
 
 
-def _checked_for_nans(cache: Cache, f: Callable[..., Any], arguments: Tree) -> Tree:
+def _checked_for_nans(check: nans.NanCheck, cache: Cache, f: Callable[..., Any], arguments: Tree) -> Tree:
     """The graph runs unwatched. Only if it gives a NaN does the function run again, to show the cause."""
     was_checked = False
 
@@ -107,8 +107,6 @@ def _checked_for_nans(cache: Cache, f: Callable[..., Any], arguments: Tree) -> T
         with check.resumed():
             return call_uncompiled(entry, f, arguments, signature)
 
-    check = nans.current.check
-    assert check is not None
     with check.paused():
         result = cache.call(f, arguments, checked)
         if was_checked or not any(map(nans.has_nan, tensor_leaves(result))):

@@ -25,6 +25,7 @@ from fgrad._staging.recording import Trace, Uncompiled
 from fgrad._staging.signature import Signature, descriptions
 from fgrad._staging.splitting import Backward, cotangent, split
 from fgrad._torch import dispatch, graph
+from fgrad._torch.calls import requires_grad
 from fgrad._torch.devices import under_autocast, without_autocast
 from fgrad.errors import ChangedError
 from fgrad.transforms.linear import pull_back, push_forward
@@ -240,6 +241,8 @@ class _Node:
                 return self.call.run(self.steps, tensors).result
             if self.is_first_order and not _torch.forward_mode_is_active():
                 return self._with_residuals(tensors, varied)
+        if torch.is_grad_enabled() and not self.steps and any(map(requires_grad, tensors)):
+            tensors = [tensor.clone() for tensor in tensors]  # backward needs them, also after `h += f(h)`
         if torch.is_grad_enabled():
             self.call.keep_variables()
         outputs = _Transformed.apply(self, *tensors)

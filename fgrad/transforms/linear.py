@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Literal, TypeVar, TypeVarTuple, overload
 
 import torch
 from torch import Tensor
@@ -22,13 +22,24 @@ from fgrad.transforms.grad import MarkedCall, as_tangent
 from fgrad.transforms.reverse import Reverse, gradients, record, separate
 from fgrad.tree.core import Tree, describe, leaves_like
 
+T = TypeVar("T")
+A = TypeVar("A")  # aux
+Xs = TypeVarTuple("Xs")  # the primals
 # Stand-ins for the marked tensors and the others -> (output, aux)
 Flat = Callable[[list[Tensor]], tuple[Tree, Tree]]
 # A vector for each floating tensor of the output -> one for each marked tensor
 Pull = Callable[[Sequence[Tensor]], list[Tensor]]
 
 
-@_torch.entry_point
+@overload
+def vjp(f: Callable[[*Xs], T], *primals: *Xs) -> tuple[T, Callable[[T], tuple[*Xs]]]: ...
+@overload
+def vjp(
+    f: Callable[[*Xs], tuple[T, A]], *primals: *Xs, has_aux: Literal[True]
+) -> tuple[T, Callable[[T], tuple[*Xs]], A]: ...
+@overload
+def vjp(f: Callable[..., Any], *primals: Tree, has_aux: bool = False) -> tuple[Any, ...]: ...
+@_torch.entry_point  # type: ignore[misc]  # mypy cannot match `*Xs` with `Tree`
 def vjp(f: Callable[..., Any], *primals: Tree, has_aux: bool = False) -> tuple[Any, ...]:
     """`(f(*primals), pullback)`, followed by aux if `has_aux`.
 
@@ -57,6 +68,18 @@ def vjp(f: Callable[..., Any], *primals: Tree, has_aux: bool = False) -> tuple[A
     return (output, pullback, aux) if has_aux else (output, pullback)
 
 
+@overload
+def jvp(
+    f: Callable[..., T], primals: Sequence[Tree], tangents: Sequence[Tree], has_aux: Literal[False] = False
+) -> tuple[T, T]: ...
+@overload
+def jvp(
+    f: Callable[..., tuple[T, A]], primals: Sequence[Tree], tangents: Sequence[Tree], has_aux: Literal[True]
+) -> tuple[T, T, A]: ...
+@overload
+def jvp(
+    f: Callable[..., Any], primals: Sequence[Tree], tangents: Sequence[Tree], has_aux: bool
+) -> tuple[Any, ...]: ...
 @_torch.entry_point
 def jvp(
     f: Callable[..., Any], primals: Sequence[Tree], tangents: Sequence[Tree], has_aux: bool = False
@@ -82,7 +105,15 @@ def jvp(
     )
 
 
-@_torch.entry_point
+@overload
+def linearize(f: Callable[[*Xs], T], *primals: *Xs) -> tuple[T, Callable[[*Xs], T]]: ...
+@overload
+def linearize(
+    f: Callable[[*Xs], tuple[T, A]], *primals: *Xs, has_aux: Literal[True]
+) -> tuple[T, Callable[[*Xs], T], A]: ...
+@overload
+def linearize(f: Callable[..., Any], *primals: Tree, has_aux: bool = False) -> tuple[Any, ...]: ...
+@_torch.entry_point  # type: ignore[misc]  # mypy cannot match `*Xs` with `Tree`
 def linearize(f: Callable[..., Any], *primals: Tree, has_aux: bool = False) -> tuple[Any, ...]:
     """`f(*primals)` and the function from tangents to its derivative, which does not run `f` again.
 

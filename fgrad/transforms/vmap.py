@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, ParamSpec
+from typing import Any, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
@@ -17,11 +17,12 @@ from fgrad.tree.core import Tree, broadcast_prefix
 from fgrad.tree.display import place
 
 P = ParamSpec("P")
+T = TypeVar("T")
 
 
 def vmap(
-    f: Callable[P, Any], in_axes: Axes = 0, out_axes: Axes = 0, *, chunk_size: int | None = None
-) -> Callable[P, Any]:
+    f: Callable[P, T], in_axes: Axes = 0, out_axes: Axes = 0, *, chunk_size: int | None = None
+) -> Callable[P, T]:
     """The function that applies `f` to each slice of its arguments and stacks the results.
 
     `in_axes` and `out_axes` give the mapped axis: one int, or a tree of ints that is a prefix of the

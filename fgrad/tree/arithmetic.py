@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import numpy as np
 import torch
@@ -14,8 +14,10 @@ from fgrad.tree.core import Structure, Tree, describe
 from fgrad.tree.display import place
 from fgrad.tree.nodes import same_value
 
+T = TypeVar("T")  # a tree
 
-def add(a: Tree, b: Tree) -> Tree:
+
+def add(a: T, b: Tree) -> T:
     """`a + b`, tensor by tensor. Shapes must be equal: nothing is broadcast.
 
     >>> fgrad.tree.add({"w": torch.ones(2)}, {"w": torch.tensor([1.0, 2.0])})
@@ -24,7 +26,7 @@ def add(a: Tree, b: Tree) -> Tree:
     return combine(torch.add, [a, b], "add")
 
 
-def sub(a: Tree, b: Tree) -> Tree:
+def sub(a: T, b: Tree) -> T:
     """`a - b`, tensor by tensor. Shapes must be equal: nothing is broadcast.
 
     >>> fgrad.tree.sub({"w": torch.ones(2)}, {"w": torch.tensor([1.0, 2.0])})
@@ -33,7 +35,7 @@ def sub(a: Tree, b: Tree) -> Tree:
     return combine(torch.sub, [a, b], "sub")
 
 
-def scale(tree: Tree, factor: complex | Tensor) -> Tree:
+def scale(tree: T, factor: complex | Tensor) -> T:
     """Every tensor times `factor`, a number or a tensor with no axes.
 
     >>> fgrad.tree.scale({"w": torch.ones(2), "name": "fc"}, 0.5)
@@ -47,7 +49,7 @@ def scale(tree: Tree, factor: complex | Tensor) -> Tree:
     return combine(lambda leaf: leaf * factor, [tree], "scale")
 
 
-def zeros_like(tree: Tree) -> Tree:
+def zeros_like(tree: T) -> T:
     """Zeros in place of every tensor.
 
     >>> fgrad.tree.zeros_like([torch.ones(2), "relu"])
@@ -107,7 +109,7 @@ def allclose(a: Tree, b: Tree, *, rtol: float = 1e-5, atol: float = 1e-8, equal_
     return close
 
 
-def to(tree: Tree, device: torch.device | str | int | None = None, dtype: torch.dtype | None = None) -> Tree:
+def to(tree: T, device: torch.device | str | int | None = None, dtype: torch.dtype | None = None) -> T:
     """Every tensor on `device`, and the floating ones in `dtype`. Complex tensors stay complex.
 
     >>> fgrad.tree.to({"x": torch.ones(1), "label": torch.tensor([3])}, dtype=torch.float64)
@@ -130,13 +132,14 @@ def to(tree: Tree, device: torch.device | str | int | None = None, dtype: torch.
             return leaf.to(device=device, dtype=torch.promote_types(dtype, torch.complex64))
         return leaf.to(device=device, dtype=dtype if leaf.is_floating_point() else None)
 
-    return core.map(move, tree, is_leaf=lambda value: isinstance(value, PackedSequence))
+    moved: T = core.map(move, tree, is_leaf=lambda value: isinstance(value, PackedSequence))
+    return moved
 
 
-def combine(f: Callable[..., Any], trees: Sequence[Tree], what: str) -> Tree:
+def combine(f: Callable[..., Any], trees: Sequence[T], what: str) -> T:
     """`f` of the tensors at each path, with the other leaves as they are."""
     rows, structure = aligned(trees, what)
-    return structure.unflatten([f(*row) if isinstance(row[0], Tensor) else row[0] for row in rows])
+    return cast(T, structure.unflatten([f(*row) if isinstance(row[0], Tensor) else row[0] for row in rows]))
 
 
 def aligned(trees: Sequence[Tree], what: str) -> tuple[list[Sequence[Any]], Structure]:

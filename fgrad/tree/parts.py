@@ -2,7 +2,7 @@
 
 from collections import OrderedDict
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import torch
 
@@ -20,6 +20,8 @@ from fgrad.tree.core import (
 from fgrad.tree.display import place, suggest
 from fgrad.tree.filters import FilterLike, Scope
 from fgrad.tree.nodes import Entries, Node, open_node
+
+T = TypeVar("T")  # a tree
 
 _ABSENT: Any = object()
 
@@ -63,7 +65,7 @@ def merge(*trees: Tree) -> Tree:
     return _merge(trees, "")
 
 
-def replace(tree: Tree, updates: Tree) -> Tree:
+def replace(tree: T, updates: Tree) -> T:
     """`tree` with some leaves replaced. `updates` gives them by dotted path, nested, or both.
 
     A path that `tree` lacks is an error, and so is a tensor of another shape. None in `updates` keeps
@@ -94,7 +96,7 @@ def replace(tree: Tree, updates: Tree) -> Tree:
                 raise ValueError(f'Cannot replace "{path}": that path occurs twice. Rename or drop one.')
             _check_shape(path, named[position][1], value)
             new[position] = value
-    return structure.unflatten([new.get(position, leaf) for position, (_, leaf) in enumerate(named)])
+    return cast(T, structure.unflatten([new.get(position, leaf) for position, (_, leaf) in enumerate(named)]))
 
 
 def _is_none(value: Any) -> bool:

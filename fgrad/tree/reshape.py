@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -13,8 +13,10 @@ from fgrad.tree.arithmetic import aligned, combine
 from fgrad.tree.core import Tree, describe
 from fgrad.tree.display import place
 
+T = TypeVar("T")  # a tree
 
-def stack(trees: Iterable[Tree], axis: int = 0) -> Tree:
+
+def stack(trees: Iterable[T], axis: int = 0) -> T:
     """One tree whose tensors have a new axis that runs over `trees`.
 
     >>> fgrad.tree.stack([{"w": torch.zeros(2)}, {"w": torch.ones(2)}])["w"].tolist()
@@ -31,7 +33,7 @@ def stack(trees: Iterable[Tree], axis: int = 0) -> Tree:
     return combine(lambda *tensors: torch.stack(tensors, axis), trees, "stack")
 
 
-def unstack(tree: Tree, axis: int = 0) -> list[Tree]:
+def unstack(tree: T, axis: int = 0) -> list[T]:
     """The trees that `stack` would put together into `tree`. Their tensors are views.
 
     >>> fgrad.tree.unstack({"w": torch.tensor([1, 2])})
@@ -52,10 +54,11 @@ def unstack(tree: Tree, axis: int = 0) -> list[Tree]:
     count = first.shape[axis]
     rows, structure = aligned([tree], "unstack")
     columns = [leaf.unbind(axis) if isinstance(leaf, Tensor) else [leaf] * count for (leaf,) in rows]
-    return [structure.unflatten(leaves) for leaves in zip(*columns, strict=True)]
+    trees: list[Tree] = [structure.unflatten(leaves) for leaves in zip(*columns, strict=True)]
+    return trees
 
 
-def ravel(tree: Tree, batch_axes: int = 0) -> tuple[Tensor, Callable[[Tensor], Tree]]:
+def ravel(tree: T, batch_axes: int = 0) -> tuple[Tensor, Callable[[Tensor], T]]:
     """All tensors in one vector of their common dtype, and the function that undoes this.
 
     The first `batch_axes` axes of every tensor are kept, so `flat` has shape `(*batch, size)`.
@@ -89,7 +92,7 @@ def ravel(tree: Tree, batch_axes: int = 0) -> tuple[Tensor, Callable[[Tensor], T
         )
 
     if not tensors:
-        return torch.zeros(0), lambda flat: structure.unflatten(others.values())
+        return torch.zeros(0), lambda flat: cast(T, structure.unflatten(others.values()))
     common = functools.reduce(torch.promote_types, (dtype for _, dtype in layouts))
     pieces = [leaf.reshape(*batch, size).to(common) for leaf, size in zip(tensors, sizes, strict=True)]
     return torch.cat(pieces, -1), unravel

@@ -1,4 +1,5 @@
 import inspect
+import random
 import threading
 
 import pytest
@@ -131,6 +132,23 @@ def test_groups_and_chunks_print_each_example_once(printed):
     each = fgrad.per_example_grad(loss, chunk_size=3)(torch.ones(()), torch.arange(5.0))
     each.norm(), each.mean()
     assert sorted(printed()) == list("01234")
+
+
+@pytest.mark.parametrize(
+    "transform", [lambda f: fgrad.jit(fgrad.grad(f)), lambda f: fgrad.grad(fgrad.jit(f))]
+)
+def test_a_compiled_loop_prints_each_turn(compiled, printed, transform):
+    f = transform(lambda x: fgrad.while_loop(lambda y: y < 10, noisy, x))
+    f(torch.tensor(2.0)), f(torch.tensor(3.0))
+    assert printed() == ["in 2", "out 8", "in 8", "out 512", "in 3", "out 27"]
+
+
+def test_chunks_and_draws_repeat_no_print(printed):
+    fgrad.jacfwd(lambda x: noisy(x.sum()), chunk_size=1)(torch.ones(2))
+    assert printed() == ["in 2", "out 8"]
+    with pytest.warns(fgrad.FgradWarning, match="plain loop"):
+        fgrad.vmap(lambda x: noisy(x) * random.random())(torch.tensor([2.0, 3.0]))
+    assert printed() == ["in 2", "out 8", "in 3", "out 27"]
 
 
 def test_backward_rules_print_and_so_does_a_run_that_fails(compiled, printed):

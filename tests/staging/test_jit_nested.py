@@ -227,6 +227,17 @@ def test_a_write_before_backward_is_an_error(compiled, create_graph, changed):
         torch.autograd.grad(y, x, create_graph=create_graph)
 
 
+@pytest.mark.parametrize("transform", [gradient, jacobian, lambda f: vmap(gradient(f))])
+def test_an_argument_may_be_overwritten_afterwards(compiled, transform):
+    def residual(f, x):
+        hidden = x * 2
+        hidden += f(hidden)
+        return hidden
+
+    x = torch.randn(3)
+    assert_same(*(transform(lambda x, f=f: residual(f, x))(x) for f in (jit(torch.tanh), torch.tanh)))
+
+
 def test_branches_on_values(compiled):
     a, b = leaves((), ())
 
@@ -237,6 +248,34 @@ def test_branches_on_values(compiled):
         x = torch.tensor(value)
         assert_same(*(torch.autograd.grad(g(x), (a, b), allow_unused=True) for g in (jit(f), f)))
     assert_same(vmap(jit(f))(x := torch.tensor([1.0, -1.0])), vmap(f)(x))
+
+
+def test_a_scan_stays_one_loop(compiled):
+    def f(xs):
+        return fgrad.scan(lambda carry, x: ((carry * w + x).sin(), None), xs[0], xs)[0].sum()
+
+    w, xs = leaves((), (200, 2))
+    total = jit(f)(xs)
+    gc.collect()
+    assert_same(*(torch.autograd.grad(y, (w, xs)) for y in (total, f(xs))))
+    assert_same(vmap(grad(jit(f)))(xs.T), vmap(grad(f))(xs.T))
+    assert 0 < max(len(graph.graph.nodes) for graph in compiled) < 200
+
+
+def test_mapped_branches_and_loops_need_one_graph_for_all_values(compiled):
+    def f(x):
+        x = fgrad.cond(x > 0, lambda y: y.sqrt() * state.w, lambda y: -y, x)
+        return fgrad.while_loop(lambda y: y < 3, lambda y: y * 2 + state.w, x)
+
+    def total(g, w, x):
+        state.w = w
+        return vmap(g)(x).sum()
+
+    state, counts = types.SimpleNamespace(), set()
+    for x in torch.randn(6, 8):
+        assert_same(*(grad(total, 1)(g, torch.tensor(0.5), x) for g in (jit(f), f)))
+        counts.add(len(compiled))
+    assert counts == {len(compiled)} != {0}
 
 
 def test_a_function_that_differentiates_by_itself(compiled):

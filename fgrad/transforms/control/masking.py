@@ -14,7 +14,7 @@ from fgrad._core.driver import guarded
 from fgrad._core.interceptor import interceptors
 from fgrad._core.output import output
 from fgrad._core.trees import Layout, tensor_leaves
-from fgrad._core.watcher import running
+from fgrad._core.watcher import running, substituted
 from fgrad._objects.closures import Closure
 from fgrad._torch import maps
 from fgrad.errors import WriteToClosureError
@@ -53,7 +53,8 @@ def call_where(is_active: Tensor, function: Callable[..., Tree], operands: Tree)
         return call_pure(function, operands)
     if not interceptors():
         closure, layout, borrow = Closure(function), Layout(operands), _Borrowing(is_active)
-        constants, own = list(map(borrow, closure.tensors)), list(map(borrow, tensor_leaves(operands)))
+        constants = list(map(borrow, substituted(closure.tensors)))
+        own = list(map(borrow, substituted(tensor_leaves(operands))))
         twin, before = closure.over(constants), _effects()
         with contextlib.suppress(WriteToClosureError):
             result = guarded(lambda given: twin(*layout.filled(given[: len(own)])), own + constants)
