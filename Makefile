@@ -29,6 +29,7 @@ docs: | $(BIN)/pip
 bench: .venv/.installed-bench
 	$(BIN)/python -m benchmarks
 	$(BIN)/python -m benchmarks.first_call
+	$(BIN)/python -m benchmarks.loops
 	$(BIN)/python -m benchmarks.attribution
 	$(BIN)/python -m benchmarks.recording
 	$(BIN)/python -m benchmarks.language
