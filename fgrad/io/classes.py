@@ -7,7 +7,9 @@ from fgrad.optim.averaging import EmaState
 from fgrad.optim.conditional import ApplyIfFiniteState, MultiStepsState
 from fgrad.optim.groups import MaskedState, PartitionState
 from fgrad.optim.injecting import InjectHyperparamsState
+from fgrad.optim.linesearch import LinesearchInfo, LinesearchState
 from fgrad.optim.optimizers import AdamState, RmspropState, SgdState
+from fgrad.optim.quasi_newton import LbfgsState
 from fgrad.optim.transformations import EmptyState
 from fgrad.tree.nodes import MappingState, Node
 
@@ -23,6 +25,9 @@ BUILT_IN: dict[str, Any] = {
             EmaState,
             EmptyState,
             InjectHyperparamsState,
+            LbfgsState,
+            LinesearchInfo,
+            LinesearchState,
             MaskedState,
             MultiStepsState,
             PartitionState,

@@ -4,7 +4,9 @@ from fgrad.optim.averaging import ema
 from fgrad.optim.conditional import MultiSteps, apply_if_finite
 from fgrad.optim.groups import masked, partition
 from fgrad.optim.injecting import inject_hyperparams
+from fgrad.optim.linesearch import scale_by_zoom_linesearch, value_and_grad_from_state
 from fgrad.optim.optimizers import adam, adamw, rmsprop, sgd
+from fgrad.optim.quasi_newton import lbfgs
 from fgrad.optim.schedules import (
     constant_schedule,
     cosine_decay_schedule,
@@ -40,13 +42,16 @@ __all__ = [
     "exponential_decay",
     "inject_hyperparams",
     "join_schedules",
+    "lbfgs",
     "linear_schedule",
     "masked",
     "partition",
     "piecewise_constant_schedule",
     "rmsprop",
     "scale",
+    "scale_by_zoom_linesearch",
     "set_to_zero",
     "sgd",
+    "value_and_grad_from_state",
     "warmup_cosine_decay_schedule",
 ]
