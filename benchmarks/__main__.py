@@ -21,6 +21,7 @@ SECTIONS = (
     "growth",
     "losses",
     "replay",
+    "graphs",
     "transforms",
 )
 

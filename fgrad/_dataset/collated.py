@@ -18,6 +18,7 @@ from fgrad import tree
 from fgrad._batching import MapWatcher
 from fgrad._core.indices import Indices
 from fgrad._objects.parts import held_arrays
+from fgrad.per_example import graphs
 from fgrad.per_example.examples import Examples
 
 _PLAIN = (str, bytes, int, float, np.generic)
@@ -154,6 +155,17 @@ class Collated(Examples):
     @property
     def columns(self) -> list[Sequence[Any]]:
         return []
+
+    @property
+    def has_graphs(self) -> bool:
+        return any(map(graphs.is_batch, tree.leaves(self.batch(self.subset([0]), [0]))))
+
+    def for_union(self, indices: Indices) -> graphs.Union:
+        leaves, structure = tree.flatten(self.batch(self.subset(indices), indices))
+        others = [leaf for leaf in leaves if not graphs.is_batch(leaf)]
+        if not all(isinstance(leaf, Tensor) and leaf.shape[:1] == (len(indices),) for leaf in others):
+            raise TypeError("Beside the graphs, only tensors with a row for each can be told apart.")
+        return graphs.Union([(leaf, 0) for leaf in leaves], structure.unflatten)
 
     def contents(self, index: int) -> tuple[list[Tensor], list[Any]]:
         """The tensors and the plain values of one example alone."""

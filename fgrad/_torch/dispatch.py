@@ -62,6 +62,26 @@ def takes_generator(operator: Any) -> bool:
     return any(given.name == "generator" for overload in overloads for given in overload._schema.arguments)
 
 
+@functools.cache
+def kind_of(operator: Any) -> tuple[str, bool]:
+    """Its name, without the mark of an in-place form, and whether it works entry by entry."""
+    name = operator.overloadpacket.__name__.removesuffix("_")
+    if operator.namespace != "aten":
+        return f"{operator.namespace}.{name}", False
+    plain = getattr(getattr(torch.ops.aten, name, None), operator._overloadname, operator)
+    return name, torch.Tag.pointwise in (*operator.tags, *plain.tags)
+
+
+def named_arguments(operator: Any, args: Args, kwargs: Kwargs) -> dict[str, Any]:
+    defaults = _defaults(operator)
+    return defaults | dict(zip(defaults, args, strict=False)) | kwargs
+
+
+@functools.cache
+def _defaults(operator: Any) -> dict[str, Any]:
+    return {given.name: given.default_value for given in operator._schema.arguments}
+
+
 def written_by(operator: Any, args: Args, kwargs: Kwargs) -> list[Tensor]:
     places = _written_places(operator)
     return tensors_in(args[n] if n < len(args) else kwargs.get(name) for n, name in places)

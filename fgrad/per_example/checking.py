@@ -145,7 +145,7 @@ def check(loss: Callable[..., Tensor], params: Tree, *batch: Any, in_axes: Axes 
     params, batch = map_tensor_leaves(as_float64, (params, batch))
     gradient_pass, examples = (
         GradientPass(in_float64(loss), MarkedCall((params,), {})),
-        Examples(batch, in_axes),
+        Examples(batch, in_axes, splits_graphs=True),
     )
     with torch.no_grad(), warnings.catch_warnings():
         warnings.simplefilter("ignore", FgradWarning)

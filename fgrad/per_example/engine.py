@@ -28,6 +28,7 @@ from fgrad.per_example.backward import UNUSED, Backward, Route
 from fgrad.per_example.examples import Examples
 from fgrad.per_example.squeezes import Squeezes
 from fgrad.per_example.tape import Tape
+from fgrad.per_example.union.running import FEWEST, separated
 from fgrad.transforms.grad import MarkedCall
 from fgrad.transforms.reverse import Reverse, differentiate
 from fgrad.tree.core import Tree
@@ -69,6 +70,10 @@ class GradientPass:
         rows = range(examples.size) if rows is None else rows
         if not rows:
             return self._empty(examples)
+        has_graphs = examples.has_graphs
+        union = self._as_union(examples, rows) if has_graphs else None
+        if isinstance(union, Block):
+            return union
         # The loop keeps a full gradient for each example, which large tensors cannot afford.
         is_small = sum(spec.count for spec in self.specs) < 2**15 * len(self.specs)
 
@@ -80,6 +85,8 @@ class GradientPass:
 
         with _batch_norm_notes() as notes:
             done = Squeezes().run(run, lambda: self.gradient(examples, [rows[0]] * 2))
+        if has_graphs and done.loop_reason:  # for a few graphs the loop is the usual way, and no news
+            done.loop_reason = union
         block = done.results[0] if len(done.results) == 1 else self._joined(done.results, done.groups)
         block.routes = [
             Route("loop", done.loop_reason or "") if r.name == "loop" else r for r in block.routes
@@ -110,6 +117,25 @@ class GradientPass:
         self, leaves: Sequence[Tensor], batch: Sequence[Any], _: object = None
     ) -> tuple[Tensor, Tree]:
         return split_loss(self.loss(self.params.like_marked(leaves), *batch), self.has_aux)
+
+    def _as_union(self, examples: Examples, rows: range) -> Block | str | None:
+        """From one pass over all the graphs, or why not."""
+        if len(rows) < FEWEST or self.keeps_factors:
+            return None
+
+        def evaluate(leaves: Sequence[Tensor], batch: Sequence[Any]) -> tuple[Any, Tree]:
+            result = self.loss(self.params.like_marked(leaves), *batch)
+            return (result[0], result[1]) if self.has_aux else (result, None)
+
+        squeezes = Squeezes()
+
+        def alone(index: int) -> tuple[Tensor, Tree, list[Tensor | None]]:
+            return squeezes.run(
+                lambda: self.gradient(examples, [index]), lambda: self.gradient(examples, [index] * 2)
+            )
+
+        found = separated(evaluate, alone, self.params.marked, examples, rows)
+        return found if isinstance(found, str) else Block(*found)
 
     def _vectorized(self, examples: Examples, group: Indices, plan: Plan) -> Block | Outcome:
         """Whatever goes wrong in a pass with checkpoints is first laid to those."""

@@ -14,6 +14,7 @@ from fgrad import tree
 from fgrad._batching import MapWatcher
 from fgrad._batching.batch import Axes, Batch
 from fgrad._core.indices import Indices
+from fgrad.per_example import graphs
 from fgrad.tree.core import Tree
 
 _PLAIN = (str, bytes, int, float, np.generic, type(None))
@@ -82,14 +83,15 @@ class _Varying(Sequence[Any]):
 
 
 class Examples(Batch):
-    def __init__(self, args: tuple[Any, ...], in_axes: Axes, *, may_be_empty: bool = False) -> None:
+    def __init__(
+        self, args: tuple[Any, ...], in_axes: Axes, *, may_be_empty: bool = False, splits_graphs: bool = False
+    ) -> None:
         self._in_axes = in_axes
-        marked = tuple(
-            arg
-            if isinstance(arg, Tensor)
-            else tree.map(lambda x: _Column(x) if _is_listing(x) else x, arg, is_leaf=_is_listing)
-            for arg in args
-        )
+
+        def mark(leaf: Any) -> Any:
+            return _Column(leaf) if _is_listing(leaf) or (splits_graphs and graphs.is_batch(leaf)) else leaf
+
+        marked = tuple(a if isinstance(a, Tensor) else tree.map(mark, a, is_leaf=_is_listing) for a in args)
         super().__init__(marked, in_axes, first_argument=1, may_be_empty=may_be_empty)
         self._columns: dict[int, Sequence[Any]] = {}
         self._shared_lists: dict[int, Sequence[Any]] = {}
@@ -97,6 +99,8 @@ class Examples(Batch):
             if not isinstance(leaf, _Column):
                 continue
             is_shared = self._leaf_axes[slot] is None
+            if graphs.is_batch(leaf.values) and not is_shared:
+                leaf.values, self.is_ragged = graphs.Graphs(leaf.values), True
             if _is_numbers(leaf.values) and not is_shared:
                 if len(leaf.values) == self.size > 1:
                     raise TypeError(
@@ -121,6 +125,16 @@ class Examples(Batch):
     def columns(self) -> list[Sequence[Any]]:
         """The lists with a plain value for each example."""
         return list(self._columns.values())
+
+    @property
+    def has_graphs(self) -> bool:
+        return any(isinstance(column, graphs.Graphs) or graphs.is_list(column) for column in self.columns)
+
+    def for_union(self, indices: Indices) -> graphs.Union:
+        values = dict(zip(self._slots, self.subset(indices), strict=True)) | self._listed(indices)
+        axes = dict(zip(self._slots, self.axes, strict=True)) | dict.fromkeys(self._columns, 0)
+        leaves = [(values.get(slot, leaf), axes.get(slot)) for slot, leaf in enumerate(self._leaves)]
+        return graphs.Union(leaves, lambda found: tree.unflatten(self._structure, found)[0])
 
     @property
     def constants(self) -> list[Any]:
@@ -162,10 +176,21 @@ class Examples(Batch):
 
     def batch(self, tensors: Sequence[Tensor], indices: Indices) -> tuple[Any, ...]:
         """The loss's arguments for an ordinary batch."""
-        return self.arguments(tensors, self._shared_lists | self._picked(indices))[0]
+        return self.arguments(tensors, self._listed(indices))[0]
+
+    def _listed(self, indices: Indices) -> dict[int, Any]:
+        picked = self._picked(indices).items()
+        return self._shared_lists | {
+            s: v.collated() if isinstance(v, graphs.Graphs) else v for s, v in picked
+        }
 
     def _picked(self, indices: Indices) -> dict[int, Sequence[Any]]:
-        return {slot: type(values)(values[i] for i in indices) for slot, values in self._columns.items()}  # type: ignore[call-arg]
+        return {
+            slot: values.pick(indices)
+            if isinstance(values, graphs.Graphs)
+            else type(values)(values[i] for i in indices)  # type: ignore[call-arg]
+            for slot, values in self._columns.items()
+        }
 
     def tensors_of(self, index: int) -> list[Tensor]:
         return self.subset([index])

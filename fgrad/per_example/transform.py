@@ -63,7 +63,9 @@ def per_example_grad(
                 "Fix settings of the loss with functools.partial."
             )
         gradient_pass = GradientPass(loss, MarkedCall((params,), {}), has_aux)
-        blocks = Blocks(gradient_pass, Examples(batch, in_axes, may_be_empty=True), chunk_size)
+        blocks = Blocks(
+            gradient_pass, Examples(batch, in_axes, may_be_empty=True, splits_graphs=True), chunk_size
+        )
         return (ExampleGrads(blocks), blocks.aux()) if has_aux else ExampleGrads(blocks)
 
     return gradients

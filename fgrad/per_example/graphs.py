@@ -1,0 +1,113 @@
+"""The graphs of torch_geometric, which is never imported here: whoever has graphs has imported it."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from fgrad._core.indices import Indices
+
+
+class Union(NamedTuple):
+    """The arguments for several examples: each leaf with its example axis, and the way back from leaves."""
+
+    leaves: list[tuple[Any, int | None]]
+    rebuild: Callable[[list[Any]], Any]
+
+
+def _library() -> Any:
+    return sys.modules.get("torch_geometric.data")
+
+
+def is_batch(value: Any) -> bool:
+    return _library() is not None and isinstance(value, _library().Batch)
+
+
+def is_list(value: Any) -> bool:
+    if _library() is None or type(value) is not list or not value:
+        return False
+    return all(isinstance(item, _library().Data | _library().HeteroData) for item in value)
+
+
+def collated(graphs: Sequence[Any], follow_batch: list[str] | None = None) -> Any:
+    return _library().Batch.from_data_list(graphs, follow_batch)
+
+
+def tensors(graph: Any) -> list[Tensor]:
+    return [value for store in graph.stores for value in store.values() if isinstance(value, Tensor)]
+
+
+def _slices(batch: Any) -> Iterator[tuple[Any, dict[str, Any]]]:
+    """Each store, with the offsets of the graphs in each of its attributes."""
+    slices = getattr(batch, "_slice_dict", None)
+    if slices is None:
+        raise TypeError("This Batch does not know where its graphs end. Make it with Batch.from_data_list.")
+    for store in batch.stores:
+        yield store, slices if store._key is None else slices.get(store._key, {})
+
+
+def layout(batch: Any) -> Iterator[tuple[Tensor, int, Tensor]]:
+    """Each tensor that joins those of the graphs, with the axis and each graph's size along it."""
+    for store, slices in _slices(batch):
+        for name, offsets in slices.items():
+            if isinstance(value := store.get(name), Tensor) and value.layout == torch.strided:
+                axis = (batch.__cat_dim__(name, value, store) or 0) % value.ndim
+                if value.shape[axis] != offsets[-1]:
+                    raise ValueError(
+                        f'The size of "{name}" has changed since this Batch was made, so its graphs cannot '
+                        "be told apart. Transform the graphs first, or do it inside the loss."
+                    )
+                yield value, axis, offsets.diff()
+
+
+def without_lists(batch: Any, stand_in: Any) -> Any:
+    for store, slices in _slices(batch):
+        for name in slices:
+            if isinstance(store.get(name), list):
+                store[name] = stand_in
+    return batch
+
+
+class Graphs(Sequence[Any]):
+    """Some of the graphs of a `Batch`. They are taken out only if they are needed apart."""
+
+    def __init__(self, batch: Any, indices: Indices | None = None) -> None:
+        self._batch, self._indices = batch, range(batch.num_graphs) if indices is None else indices
+        if indices is None:
+            list(layout(batch))  # checks it
+            if added := list(self._added()):
+                raise ValueError(
+                    f'"{added[0]}" was set after this Batch was made, so it cannot be split by graph. Set it '
+                    "on the graphs, or pass it as an argument of its own."
+                )
+
+    def _added(self) -> Iterable[str]:
+        for store, slices in _slices(self._batch):
+            for name, value in store.items():
+                if isinstance(value, Tensor) and name not in slices and not name.endswith(("batch", "ptr")):
+                    yield name
+
+    def __len__(self) -> int:
+        return len(self._indices)
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._batch.get_example(self._indices[index])
+
+    def pick(self, indices: Indices) -> Graphs:
+        return Graphs(self._batch, [self._indices[index] for index in indices])
+
+    def collated(self) -> Any:
+        """A `Batch` of its own, to which the loss may write."""
+        if list(self._indices) == list(range(self._batch.num_graphs)):
+            return self._batch.clone()
+        followed = [
+            name.removesuffix("_batch")
+            for store, slices in _slices(self._batch)
+            for name in store
+            if name.endswith("_batch") and name not in slices
+        ]
+        return collated([self[index] for index in range(len(self))], followed)

@@ -1,0 +1,6 @@
+"""Per-example gradients of graphs, from one pass over their disjoint union.
+
+Graphs differ in size, so vmap cannot stack them. Their batch is one large graph instead, in which each row of
+each tensor belongs to one example. `owners.py` follows that through every kernel, `cutting.py` cuts gradients
+and losses by it, and `running.py` compares the result with the loop.
+"""

@@ -1,0 +1,327 @@
+"""The calls of a union that are changed: uses of parameters are recorded, and sums stay within each graph."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import numbers
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.autograd.graph import GradientEdge
+
+from fgrad import _torch
+from fgrad._core.interceptor import Interceptor
+from fgrad._factors import terms
+from fgrad._factors.terms import Dense, Outer, Term
+from fgrad._torch.calls import TO_NUMPY, Args, Func, Kwargs, registers, registers_each, setter, spellings
+from fgrad.errors import relays, users_line
+from fgrad.per_example.union.owners import Owners, Rows
+from fgrad.transforms.reverse import Reverse
+
+# Called as `rule(cutter, *args, **kwargs)`. `NotImplemented` leaves the call as it is.
+RULES: dict[Func, Func] = {}
+_UNSEEN_BY_KERNELS = frozenset([*TO_NUMPY, Tensor.tolist, setter("data")])
+_ARITHMETIC = frozenset(
+    spellings(
+        *(name + end for name in ("add", "sub", "mul", "div", "pow", "clamp") for end in ("", "_")),
+        *("maximum", "minimum", "true_divide", "__rsub__", "__rdiv__", "__pow__", "__rpow__"),
+    )
+)
+
+
+class Segments:
+    """Rows, grouped by their examples."""
+
+    def __init__(self, owners: Tensor, size: int) -> None:
+        self._owners, self._size = owners.clamp(min=0), size
+        self._order = self._owners.argsort(stable=True)
+        self._is_sorted = bool((self._owners.diff() >= 0).all())
+        self._counts = torch.bincount(self._owners, minlength=size)
+        self._longest = int(self._counts.max())
+
+    def sum(self, rows: Tensor) -> Tensor:
+        """(N, ...) -> (B, ...)"""
+        return rows.new_zeros(self._size, *rows.shape[1:]).index_add(0, self._owners, rows)
+
+    def padded(self, rows: Tensor) -> Tensor:
+        """(N, ...) -> (B, T, ...), with zeros after each example's own."""
+        padded = rows.new_zeros(self._size, self._longest, *rows.shape[1:])
+        is_real = torch.arange(self._longest, device=rows.device) < self._counts[:, None]
+        return padded.index_put_((is_real,), self._sorted(rows))
+
+    def outer(self, left: Tensor, right: Tensor) -> Term:
+        """The sum of each example's outer products, from (N, ..., O) and (N, ..., I)."""
+        shape, each = (left.shape[-1], right.shape[-1]), left.shape[1:-1].numel()
+        if self._longest * each * sum(shape) < shape[0] * shape[1]:
+            return Outer(shape, *(self.padded(rows).flatten(1, -2) for rows in (left, right)))
+        counts = (self._counts * each).tolist()
+        parts = (self._sorted(rows).flatten(0, -2).split(counts) for rows in (left, right))
+        values = left.new_empty(self._size, *shape)
+        for a, b, out in zip(*parts, values, strict=True):
+            torch.mm(a.T, b, out=out)
+        return Dense.of(values)
+
+    def _sorted(self, rows: Tensor) -> Tensor:
+        return rows if self._is_sorted else rows[self._order]
+
+
+class Record(NamedTuple):
+    """Each `make(segments, the edge's gradient with its rows first)` is a term of that tensor's gradient."""
+
+    edge: GradientEdge
+    axis: int
+    rows: Rows
+    makers: list[tuple[Tensor, Callable[[Segments, Tensor], Term]]]
+
+
+class Numbers(Interceptor):
+    """Counts the single numbers in arithmetic on floats. One that only the union has comes from its size."""
+
+    def __init__(self) -> None:
+        self.counts: collections.Counter[complex] = collections.Counter()
+
+    @relays
+    def call(self, func: Func, args: Args, kwargs: Kwargs) -> Any:
+        result = func(*args, **kwargs)
+        if func in _ARITHMETIC:
+            self.counts.update(_numbers([*args, *kwargs.values()], result))
+        return result
+
+
+def _numbers(given: Sequence[Any], result: Any) -> list[complex]:
+    if not (isinstance(result, Tensor) and result.is_floating_point()):
+        return []
+    with _torch.functions_unwatched():
+        singles = [value.item() for value in given if isinstance(value, Tensor) and value.numel() == 1]
+    return [*singles, *(value for value in given if isinstance(value, numbers.Real))]  # type: ignore[list-item]
+
+
+class Cutter(Interceptor):
+    """Rules use detached parameters. So a gradient that reaches one shows a use that has no rule."""
+
+    keeps_tensors = True
+
+    def __init__(self, owners: Owners, scope: Reverse) -> None:
+        self.owners, self.scope = owners, scope
+        self.records: list[Record] = []
+        self.inputs: list[tuple[Tensor, int]] = []  # with their versions
+        self.numbers: list[tuple[complex, int]] = []  # as `Numbers` counts them, each with its result's id
+
+    @relays
+    def call(self, func: Func, args: Args, kwargs: Kwargs) -> Any:
+        if func in _UNSEEN_BY_KERNELS and any(map(self.owners.of, args)):
+            self.owners.fail(f"it reads a graph's value in Python at {users_line()}")
+        if func is torch.autograd.grad:
+            self.owners.fail("the loss calls autograd.grad")
+        result = RULES[func](self, *args, **kwargs) if func in RULES else NotImplemented
+        result = func(*args, **kwargs) if result is NotImplemented else result
+        if func in _ARITHMETIC and self.owners.of(result):
+            given = [value for value in (*args, *kwargs.values()) if not self.owners.of(value)]
+            self.numbers += [(number, id(result)) for number in _numbers(given, result)]
+        return result
+
+    def is_shared(self, value: Any) -> bool:
+        """Whether it is a parameter, or is computed from parameters alone."""
+        is_tracked = isinstance(value, Tensor) and value.requires_grad and torch.is_grad_enabled()
+        return is_tracked and self.owners.of(value) is None
+
+    def rows_of(self, value: Any) -> tuple[int, Rows] | None:
+        label = self.owners.of(value)
+        return None if label is None or label.axis is None else (label.axis, label.rows)
+
+    def record(self, output: Tensor, axis: int, rows: Rows, *makers: tuple[Any, Any]) -> Tensor:
+        """The output, as one that has a gradient."""
+        if not output.requires_grad:
+            output = self.scope.track(output).clone()
+        assert output.grad_fn is not None
+        wanted = [(tensor, make) for tensor, make in makers if self.is_shared(tensor)]
+        self.records.append(Record(GradientEdge(output.grad_fn, output.output_nr), axis, rows, wanted))
+        return output
+
+    def keep(self, input: Tensor) -> Tensor:
+        self.inputs.append((input, _torch.version(input)))
+        return input.detach()
+
+    @contextlib.contextmanager
+    def unfollowed(self) -> Iterator[None]:
+        self.owners.is_paused = True
+        try:
+            with _torch.functions_unwatched():
+                yield
+        finally:
+            self.owners.is_paused = False
+
+
+# ---------------------------------------------------------------- parameters
+
+
+def _project(cutter: Cutter, x: Tensor, weight: Tensor, bias: Tensor | None, is_on_right: bool) -> Any:
+    found = cutter.rows_of(x)
+    if not found or found[0] != 0 or x.ndim < 2 or weight.ndim != 2 or (bias is not None and bias.ndim != 1):
+        return NotImplemented
+    if any(map(cutter.owners.of, (weight, bias))) or not any(map(cutter.is_shared, (weight, bias))):
+        return NotImplemented
+    matrix, inputs = weight.detach(), cutter.keep(x)
+    shape = (*x.shape[:-1], matrix.shape[is_on_right])
+
+    def weight_term(segments: Segments, g: Tensor) -> Term:
+        factors = g.reshape(shape), inputs
+        return segments.outer(*(factors[::-1] if is_on_right else factors))
+
+    def bias_term(segments: Segments, g: Tensor) -> Term:
+        return Dense.of(segments.sum(g if x.ndim == 2 else g.reshape(shape).flatten(1, -2).sum(1)))
+
+    # The kernel's own result is recorded: an in-place write to a view would bypass the view's edge.
+    shift = None if bias is None else bias.detach()
+    output = F.linear(x.flatten(0, -2), matrix.T if is_on_right else matrix, shift)
+    output = cutter.record(output, 0, found[1], (weight, weight_term), (bias, bias_term))
+    return output if x.ndim == 2 else output.view(shape)
+
+
+@registers(RULES, F.linear)
+def _linear(cutter: Cutter, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
+    return _project(cutter, input, weight, bias, is_on_right=False)
+
+
+@registers(RULES, *spellings("matmul", "__matmul__", "mm"))
+def _matmul(cutter: Cutter, input: Tensor, other: Tensor) -> Any:
+    if other.ndim != 1 or not cutter.is_shared(other):
+        return _project(cutter, input, other, None, is_on_right=True)
+    column = _project(cutter, input, other[:, None], None, is_on_right=True)
+    return column if column is NotImplemented else column.squeeze(-1)
+
+
+@registers(RULES, F.embedding)
+def _embedding(cutter: Cutter, input: Tensor, weight: Tensor, **options: Any) -> Any:
+    found = cutter.rows_of(input)
+    is_plain = options["max_norm"] is None and not options["scale_grad_by_freq"]
+    if not (found and found[0] == 0 and is_plain and cutter.is_shared(weight)):
+        return NotImplemented
+    ids, padding = cutter.keep(input).long(), options["padding_idx"]
+
+    def term(segments: Segments, g: Tensor) -> Term:
+        if padding is not None:
+            g = g.masked_fill((ids == padding % len(weight))[..., None], 0)
+        return terms.Rows(
+            tuple(weight.shape), segments.padded(ids).flatten(1), segments.padded(g).flatten(1, -2)
+        )
+
+    return cutter.record(F.embedding(input, weight.detach()), *found, (weight, term))
+
+
+@registers_each(RULES, *_ARITHMETIC)
+def _broadcast(func: Func, cutter: Cutter, *args: Any, **kwargs: Any) -> Any:
+    """A parameter that all rows share gets a copy for each row."""
+    if len(args) != 2 or cutter.is_shared(args[0]) == cutter.is_shared(args[1]):
+        return NotImplemented
+    side = int(cutter.is_shared(args[1]))
+    shared, other = args[side], args[1 - side]
+    if not (found := cutter.rows_of(other)):
+        return NotImplemented
+    ndim = max(shared.ndim, other.ndim)
+    axis, shape = found[0] + ndim - other.ndim, [1] * (ndim - shared.ndim) + list(shared.shape)
+    if shape[axis] != 1:
+        return NotImplemented
+    shape[axis] = len(found[1])
+
+    def term(segments: Segments, g: Tensor) -> Term:
+        return Dense.of(segments.sum(g).reshape(-1, *shared.shape))
+
+    value = shared.detach() if shared.ndim else shared.detach().to(torch.result_type(shared, other))
+    copies = cutter.record(cutter.scope.track(value).expand(shape), axis, found[1], (shared, term))
+    return func(other, copies, **kwargs) if side else func(copies, other, **kwargs)
+
+
+def _combined(cutter: Cutter, func: Func, x: Tensor, parameter: Tensor) -> Any:
+    result = _broadcast(func, cutter, x, parameter)
+    return func(x, parameter) if result is NotImplemented else result
+
+
+def _affine(cutter: Cutter, x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Any:
+    x = x if weight is None else _combined(cutter, torch.mul, x, weight)
+    return x if bias is None else _combined(cutter, torch.add, x, bias)
+
+
+@registers(RULES, F.layer_norm)
+def _layer_norm(cutter: Cutter, input: Tensor, shape: Any, weight: Any, bias: Any, eps: float) -> Any:
+    return _affine(cutter, F.layer_norm(input, shape, eps=eps), weight, bias)
+
+
+@registers(RULES, F.batch_norm)
+def _batch_norm(
+    cutter: Cutter, input: Tensor, *statistics: Any, weight: Any, bias: Any, **options: Any
+) -> Any:
+    if options["training"] and cutter.owners.of(input):
+        cutter.owners.fail("a batch norm layer uses the statistics of all graphs together")
+    if input.ndim != 2:
+        return NotImplemented
+    return _affine(cutter, F.batch_norm(input, *statistics, **options), weight, bias)
+
+
+# ---------------------------------------------------------------- sums
+
+
+def _per_example(cutter: Cutter, values: Tensor, dims: list[int], keepdim: bool, is_mean: bool) -> Tensor:
+    """Over `dims`, which include that of the rows. The examples take its place, or else come first."""
+    owners, found = cutter.owners, cutter.rows_of(values)
+    assert found is not None
+    axis, rows = found
+    with cutter.unfollowed():
+        owners.settle()
+        counts = torch.bincount(rows.owners + 1, minlength=owners.size + 1)
+        if counts[0] or not counts[1:].all():
+            owners.fail(f"not every graph has rows of its own in the sum at {users_line()}")
+        others = [dim for dim in dims if dim != axis]
+        values = values if values.is_floating_point() else values.long()
+        partial = (values.mean if is_mean else values.sum)(others, keepdim=True) if others else values
+        partial = partial.movedim(axis, 0)
+        result = partial.new_zeros(owners.size, *partial.shape[1:]).index_add(0, rows.owners, partial)
+        if is_mean:
+            result = result / counts[1:].reshape(-1, *[1] * (result.ndim - 1))
+        kept = [size for dim, size in enumerate(values.shape) if dim not in dims]
+        result = result.movedim(0, axis) if keepdim else result.reshape(owners.size, *kept)
+    owners.label(result, axis if keepdim else 0, owners.each)
+    return result
+
+
+@registers_each(RULES, *spellings("sum", "mean"))
+def _reduce(
+    func: Func, cutter: Cutter, input: Tensor, dim: Any = None, keepdim: bool = False, **more: Any
+) -> Any:
+    if more or not (found := cutter.rows_of(input)):
+        return NotImplemented
+    dims = [d % input.ndim for d in ([dim] if isinstance(dim, int) else dim or range(input.ndim))]
+    if found[0] not in dims:
+        return NotImplemented
+    return _per_example(cutter, input, dims, keepdim, is_mean=func.__name__ == "mean")
+
+
+@registers_each(
+    RULES,
+    F.cross_entropy,
+    F.nll_loss,
+    F.mse_loss,
+    F.l1_loss,
+    F.smooth_l1_loss,
+    F.huber_loss,
+    F.binary_cross_entropy,
+    F.binary_cross_entropy_with_logits,
+)
+def _loss(func: Func, cutter: Cutter, input: Tensor, target: Tensor, **options: Any) -> Any:
+    reduction, weight = options["reduction"], options.get("weight")
+    is_legacy = options.get("size_average") is not None or options.get("reduce") is not None
+    has_odd_mean = weight is not None and func in (F.mse_loss, F.l1_loss, F.huber_loss)
+    if reduction not in ("mean", "sum") or is_legacy or has_odd_mean or not cutter.rows_of(input):
+        return NotImplemented
+    losses = func(input, target, **options | {"reduction": "none"})
+    dims = list(range(losses.ndim))
+    if reduction == "sum" or "ignore_index" not in options or target.is_floating_point():
+        return _per_example(cutter, losses, dims, False, reduction == "mean")
+    is_counted = target != options["ignore_index"]
+    shares = is_counted if weight is None else weight[target * is_counted] * is_counted
+    total, divisor = (_per_example(cutter, part, dims, False, False) for part in (losses, shares))
+    return total / divisor
