@@ -14,6 +14,7 @@ from fgrad._staging.compiling import compile_graph
 from fgrad._staging.loops.compiling import compile_loops
 from fgrad._staging.recording import Trace
 from fgrad._staging.signature import Signature, outline
+from fgrad._torch.tracing import lacks_memory
 from fgrad.errors import is_out_of_memory
 from fgrad.tree.core import Tree
 
@@ -84,7 +85,8 @@ def laid_out(tensors: list[Tensor]) -> list[Tensor]:
     """Compiled code takes each input's memory at face value."""
     return [
         t
-        if t.layout is not torch.strided or (t.is_contiguous() and not (t.is_conj() or t.is_neg()))
-        else t.resolve_conj().resolve_neg().contiguous()
+        if t.layout is not torch.strided
+        or (t.is_contiguous() and not (t.is_conj() or t.is_neg() or lacks_memory(t)))
+        else (t.clone() if lacks_memory(t) else t).resolve_conj().resolve_neg().contiguous()
         for t in tensors
     ]

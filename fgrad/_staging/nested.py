@@ -167,7 +167,7 @@ class Call:
                 self._roots, self._originals = roots, originals
                 return
         raise ChangedError(
-            f"This derivative runs a jitted function again, but {changed} has changed since the call. Pass "
+            f"The derivative of a jitted function needs {changed}, which has changed since the call. Pass "
             "it as an argument, or put jit around the derivative."
         )
 

@@ -28,6 +28,8 @@ _VIEWS = {
 }
 
 has_function_modes: Callable[[], int] = torch._C._len_torch_function_stack  # a default device is one
+# Forward mode makes zeros that have no memory, which a compiled kernel would read all the same.
+lacks_memory: Callable[[Tensor], bool] = Tensor._is_zerotensor
 
 
 def is_from_compiler(error: Exception) -> bool:
@@ -79,7 +81,7 @@ class _GraphBuilder:
         if func is aten.lift_fresh.default:  # from `torch.tensor`, whose result may be written to
             func = aten.lift_fresh_copy.default
         result = func(*args, **kwargs)
-        func = _VIEWS.get(func, func)
+        func = aten.zeros.default if func is aten._efficientzerotensor.default else _VIEWS.get(func, func)
         options = {name: self.argument(value) for name, value in kwargs.items()}
         name = func.overloadpacket.__name__
         self._bind(result, self.graph.create_node("call_function", func, self.argument(args), options, name))

@@ -24,6 +24,7 @@ from fgrad._staging.nested import Call, Declined, Function, Programs, Step, vers
 from fgrad._staging.recording import Trace, Uncompiled
 from fgrad._staging.signature import Signature, descriptions
 from fgrad._staging.splitting import Backward, cotangent, split
+from fgrad._staging.tracing import tracers
 from fgrad._torch import dispatch, graph
 from fgrad._torch.calls import requires_grad
 from fgrad._torch.devices import under_autocast, without_autocast
@@ -147,6 +148,7 @@ class _Outline(NamedTuple):
     used: Places  # of those, the ones whose cotangents the backward graph takes
     reached: Places  # tensors on which any output depends
     found: Places  # of those, the ones whose gradients the backward graph gives
+    has_backward_code: bool  # hooks and Functions, which read their state only in backward
 
 
 @dataclass(frozen=True)
@@ -189,7 +191,8 @@ class _Joint:
             stop_tracing("it has a sparse gradient")
         reached = tuple(_at(self.varied, sorted(set().union(*reaches))))
         found = tuple(_at(self.varied, _where(g is not None for g in grads)))
-        self.outlines.append(_Outline(Layout(output), differentiable, used, reached, found))
+        has_code = any(not getattr(c, "closes_over_nothing", False) for c in tracers()[0].backward_code)
+        self.outlines.append(_Outline(Layout(output), differentiable, used, reached, found, has_code))
         return [g for g in grads if g is not None]
 
     def finish(self, joint: Trace) -> tuple[Trace, tuple[_Outline, Backward]] | Uncompiled:
@@ -316,6 +319,8 @@ class _WithResiduals(torch.autograd.Function):
                 saved = ctx.saved_tensors
         if saved is not None:
             with _unwatched():
+                if outline.has_backward_code:
+                    node.call.go_back()
                 found = dict(
                     zip(outline.found, state.backward(saved, list(cotangents.values())), strict=True)
                 )

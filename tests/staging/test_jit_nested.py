@@ -132,6 +132,13 @@ def test_a_module_trains_as_it_does_uncompiled(request, is_real):
     assert sum("addmm" in graph.code for graph in graphs) <= 1  # the forward pass is not repeated
 
 
+def test_no_graph_gets_or_makes_zeros_without_memory(compiled):
+    zeros = torch._efficientzerotensor(2)
+    assert not jit(lambda x: x)(zeros)._is_zerotensor()
+    jit(tangent(lambda x: x * torch.ones(2) - torch.ones(2)))(torch.ones(2))
+    assert not any("efficientzero" in graph.code for graph in compiled)
+
+
 def test_an_apply_and_keys(compiled):
     apply, params, _ = fgrad.nn.make_functional(nn.Sequential(nn.Linear(3, 4), nn.Dropout(), nn.Linear(4, 1)))
     x, keys = torch.randn(5, 2, 3), fgrad.random.split(fgrad.random.key(0), 5)
@@ -214,6 +221,19 @@ def test_state_that_changes_before_backward(compiled):
     assert_same(torch.autograd.grad(y, x, retain_graph=True)[0], 4 * x)
     with pytest.raises(fgrad.ChangedError, match=r"state\.scale"):
         torch.autograd.grad(y, x, create_graph=True)
+
+
+def test_a_hook_does_not_use_stale_state(compiled):
+    def f(x):
+        (hidden := x * 2).register_hook(lambda g: g * state.scale)
+        return hidden.sum()
+
+    state, x = types.SimpleNamespace(scale=2), torch.ones((), requires_grad=True)
+    assert torch.autograd.grad(jit(f)(x), x) == (4,)
+    y = jit(f)(x)
+    state.scale = 3
+    with pytest.raises(fgrad.ChangedError, match=r"state\.scale"):
+        y.backward()
 
 
 @pytest.mark.parametrize("create_graph", [False, True])
