@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, Literal, TypeVar, cast, overload
+from typing import Any, Literal, TypeVar, overload
 
 import numpy as np
 import torch
@@ -152,7 +152,7 @@ def fixed_point(
     def solved(_: object, guess: Tree) -> Tree:
         return find(_also_on_arrays(step, guess), guess)
 
-    return cast(T, custom_root(lambda x: tree.sub(step(x), x), initial_guess, solved, tangent_solve))
+    return custom_root(lambda x: tree.sub(step(x), x), initial_guess, solved, tangent_solve)
 
 
 def _iterate(tolerance: float | None, max_steps: int, f: Map[Tree], guess: Tree) -> Tree:

@@ -74,7 +74,8 @@ def _gmres(product: Product, b: Tensor, tolerance: float) -> tuple[Tensor, Tenso
     def goes_on(state: State) -> Tensor:
         _, residual, before, restarts = state
         size = residual.norm()
-        return (size > tolerance * b.norm()) & (size < 0.999 * before) & (restarts < _MOST_RESTARTS)
+        is_needed: Tensor = size > tolerance * b.norm()
+        return is_needed & (restarts < _MOST_RESTARTS) & (0.999 * before > size)
 
     def restart(state: State) -> State:
         x, residual, _, restarts = state

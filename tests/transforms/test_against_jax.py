@@ -15,7 +15,7 @@ import pytest
 import torch
 
 import fgrad
-from fgrad._staging.loops.bodies import Site
+from fgrad._staging.bodies import Site
 
 jax.config.update("jax_enable_x64", True)
 jax.config.update("jax_disable_most_optimizations", True)  # each program runs once

@@ -7,10 +7,10 @@ import random
 import pytest
 import torch
 import torch.nn.functional as F
-from tests.live_bytes import LiveBytes
 from torch import nn
 
 import fgrad
+from tests.live_bytes import LiveBytes
 
 pytestmark = pytest.mark.usefixtures("float64", "compiled")
 

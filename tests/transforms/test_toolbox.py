@@ -6,10 +6,10 @@ import itertools
 import pytest
 import torch
 import torch.nn.functional as F
-from tests.live_bytes import LiveBytes
 from torch import nn
 
 import fgrad
+from tests.live_bytes import LiveBytes
 from tests.truth import assert_close, flat, functional
 
 pytestmark = pytest.mark.usefixtures("float64")

@@ -49,6 +49,6 @@ def _defined(name: str, more: str = "") -> Any:
     return getattr(torch.ops.fgrad, name).default
 
 
-_library = torch.library.Library("fgrad", "FRAGMENT")  # type: ignore[no-untyped-call]
+_library = torch.library.Library("fgrad", "FRAGMENT")
 LOOP, PRINTING_LOOP = _defined("loop"), _defined("printing_loop", ", str template")
 library.mark_as_effect(PRINTING_LOOP)

@@ -13,7 +13,7 @@ from torch import Tensor
 from fgrad import _torch, tree
 from fgrad._core.arguments import check_callable
 from fgrad._core.trees import map_tensor_leaves
-from fgrad._staging.loops.bodies import Site
+from fgrad._staging.bodies import Site
 from fgrad._torch import maps
 from fgrad.transforms.control.carries import as_flag, as_integer, as_tensor
 from fgrad.transforms.control.masking import across_examples, call_pure, call_where, holds_for_any, select
@@ -82,7 +82,7 @@ def _branch(index: Tensor | int, branches: Sequence[Callable[..., Tree]], operan
 
 def _chosen(flags: Sequence[Tensor], results: Sequence[Tree]) -> Tree:
     pairs = zip(flags[1:], results[1:], strict=True)
-    return functools.reduce(lambda found, pair: select(*pair, found, _ALIKE), pairs, results[0])
+    return functools.reduce(lambda found, pair: select(pair[0], pair[1], found, _ALIKE), pairs, results[0])
 
 
 def _compiled(is_taken: Tensor, branch: Callable[..., Tree], operands: Tree, site: Site) -> Tree:

@@ -14,7 +14,7 @@ from fgrad._core.output import muted
 from fgrad._core.trees import floating_leaves, tensor_leaves
 from fgrad._core.watcher import is_differentiated
 from fgrad._objects.parts import reachable_tensors
-from fgrad._staging.loops.bodies import Site
+from fgrad._staging.bodies import Site
 from fgrad._staging.tracing import tracers
 from fgrad._torch import maps
 from fgrad.transforms.control.carries import as_flag, as_integer, as_tensor, is_number, like_carry

@@ -6,7 +6,7 @@ import itertools
 import math
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -20,7 +20,7 @@ from fgrad._core.plan import Plan
 from fgrad._core.trees import has_gradient
 from fgrad._core.watcher import is_differentiated
 from fgrad._objects.parts import Sealed
-from fgrad._staging.loops.bodies import Body, Site, Step, first_example, trace_step
+from fgrad._staging.bodies import Body, Site, Step, first_example, trace_step
 from fgrad._staging.loops.operator import LOOP, PRINTING_LOOP, registered
 from fgrad._staging.loops.schedule import CompiledLoop, Outline, Schedule, TooManySteps
 from fgrad._staging.prints import printing_nodes
@@ -204,7 +204,7 @@ class _Loop(torch.autograd.Function):
         # torch switches forward mode off here, which would make derivatives of higher order zero.
         with _torch.forward_mode(True), _torch.functions_unwatched():
             count, *saved = (t if t is None else forward_ad.unpack_dual(t).primal for t in ctx.saved_tensors)
-            found = _forward(ctx.traced, count, saved, tangents)
+            found = _forward(ctx.traced, count, cast(list[Tensor], saved), tangents)
             return tuple(
                 found[n] if n in found else like.zeros() if like else None for n, like in enumerate(ctx.zeros)
             )
@@ -311,10 +311,9 @@ def _mapped(
     in_axes = [None if axis is None else 0 for _, axis in (*constants, *[(None, 0)] * len(carry), *xs)]
 
     def step(given: list[Tensor]) -> list[Tensor]:
-        outputs: list[Tensor]
         outputs, loop_reason = map_over(loop.step, Batch((given,), (in_axes,), may_be_empty=True))
         if loop_reason:
             loop.site.refuse(loop_reason)
-        return outputs
+        return list(outputs)
 
     return bind(replace(loop, step=step), moved, count)

@@ -17,8 +17,8 @@ from fgrad._objects.closures import Closure
 from fgrad._objects.dependencies import Dependencies
 from fgrad._objects.guards import Guard
 from fgrad._objects.parts import reachable, reachable_tensors
+from fgrad._staging.bodies import Site
 from fgrad._staging.effects import Effects
-from fgrad._staging.loops.bodies import Site
 from fgrad._staging.loops.schedule import Schedule
 from fgrad._staging.tracing import tracers
 from fgrad._torch.devices import autocast_settings, under_autocast
@@ -32,7 +32,7 @@ def site_of(function: Callable[..., Any], steps: int | None) -> Site | None:
     """None where the call runs in plain Python: outside `jit`, or where each of its steps must be seen."""
     if not (running_tracers := tracers()) or interceptors():
         return None
-    key = users_place(), getattr(function, "__code__", type(function)), steps
+    key: Any = users_place(), getattr(function, "__code__", type(function)), steps
     return None if key in running_tracers[0].plan.unrolled else Site(key, users_line(), steps)
 
 
