@@ -288,7 +288,7 @@ def _between(words: Tensor, low: Any, last: Any) -> Tensor:
     start = digits(low)
     span = [end - begin for end, begin in zip(digits(last), start, strict=True)]
     span[0] = span[0] + 1
-    columns = [0, 0, 0, 0, start[0], start[1] + start[2] * 2**30]
+    columns: list[Any] = [0, 0, 0, 0, start[0], start[1] + start[2] * 2**30]
     for place, factor in enumerate(span):
         if isinstance(factor, Tensor) or factor:
             for shift, digit in enumerate(fraction, place):

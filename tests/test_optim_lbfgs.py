@@ -65,6 +65,7 @@ CASES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("make", "loss", "steps"), CASES.values(), ids=CASES)
 def test_every_step_matches_optax(make, loss, steps):
     ours, theirs = (start(), make(optim).init(start())), (to_jax(start()), make(optax).init(to_jax(start())))
@@ -77,6 +78,7 @@ def test_every_step_matches_optax(make, loss, steps):
         assert int(search.info.num_linesearch_steps) == their_search.info.num_linesearch_steps
 
 
+@pytest.mark.slow
 def test_without_a_line_search_and_with_complex_parameters():
     z, scales = torch.randn(4, dtype=torch.complex128), torch.arange(1.0, 5)
     found = []
@@ -114,6 +116,7 @@ def test_one_graph_serves_every_step(compiled):
     assert len(compiled) == count > 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("loss", "rate"), [(rosenbrock, 3.0), (barrier, 20.0)])
 def test_mapping_and_differentiating(loss, rate):
     def outcome(depth):

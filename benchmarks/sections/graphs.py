@@ -57,6 +57,7 @@ def row(name: str, size: int, options: Options) -> list[Cell]:
     of_list = fgrad.per_example_grad(lambda params, graphs: loss(params, Batch.from_data_list(graphs)))
     runs = {
         "loop": lambda: torch.stack(list(map(norm, singles))),
+        "collating loop": lambda: torch.stack([norm(Batch.from_data_list([one])) for one in graphs]),
         "batch": lambda: fgrad.per_example_grad(loss)(params, whole).norm(),
         "list": lambda: of_list(params, graphs).norm(),
     }
@@ -64,13 +65,14 @@ def row(name: str, size: int, options: Options) -> list[Cell]:
     for found in others:
         torch.testing.assert_close(found, expected, rtol=1e-3, atol=0)
     times = interleaved(runs, 0, 1 if options.quick else 7, warm_up=False)
-    ratios = [at_most(times[form] / times["loop"], 1) for form in ("batch", "list")]
+    ratios = [at_most(times["batch"] / times["loop"], 1), at_most(times["list"] / times["collating loop"], 1)]
     return [name, str(size), milliseconds(times["loop"]), *ratios]
 
 
 def main(options: Options) -> None:
     table(
-        f"The gradient's norm for each graph of 10 to 49 nodes, with three layers of width {WIDTH}.",
+        f"The gradient's norm for each graph of 10 to 49 nodes, with three layers of width {WIDTH}. "
+        "The loss of a list collates it, in fgrad and in the loop.",
         ["layer", "graphs", "plain loop", "`Batch` / loop", "list / loop"],
         (
             row(name, size, options)

@@ -23,7 +23,7 @@ _IN_PLACE = frozenset(name for name in dir(Tensor) if name.endswith("_") and not
 _FILLS = frozenset(name for name in dir(nn.init) if name.endswith("_") and not name.startswith("_"))
 # Autograd refuses to write to a parameter without one of these.
 _SIGNS = _FILLS | {"data", "detach", "no_grad", "inference_mode", "set_grad_enabled", "vector_to_parameters"}
-_SIGNS |= {"load_state_dict", "from_pretrained", "deepcopy", *modules.RESETS}
+_SIGNS |= {"load_state_dict", "from_pretrained", "deepcopy", "apply", "init", *modules.RESETS}
 _DEPTH = 4  # of calls, below a constructor
 
 
@@ -70,7 +70,9 @@ class Constructors:
                 own += _pretrained(module, module) if statement.is_certain else [Step(module, None, cls)]
             elif statement.stored is not None and found and found[-1] is not module:
                 own += self._assignment(statement, found, names, module, cls)
-            elif self._may_write(statement.words, names, _DEPTH, is_unguarded):
+            elif self._may_write(statement.words, names, _DEPTH, is_unguarded) or self._calls_given(
+                statement, found
+            ):
                 own += _writing(statement, found, names, module, cls)
             elif own and statement.stored is not None and statement.operations:
                 # What is made after a step has not had that step.
@@ -78,6 +80,19 @@ class Constructors:
                     own += [Step(made, None, type(made)), *self.steps(made, set())]
                 elif isinstance(made, nn.Parameter) and any(step.run for step in own):
                     own.append(Step(made, None, cls))
+
+    def _calls_given(self, statement: Statement, found: list[Any]) -> bool:
+        """Whether it calls an initializer that the constructor was given, or has kept in an attribute."""
+        if statement.operations[-2:] != ["CALL", "POP_TOP"] or not found:
+            return False
+        callee = statement.operands[0]
+        if isinstance(callee, Name) and callee.is_local and found[0] is _UNKNOWN:
+            is_given_parameters = any(isinstance(value, nn.Parameter) for value in found)
+            return not callee.attributes or is_given_parameters or bool(statement.words & {"weight", "bias"})
+        called = getattr(found[0], "__func__", found[0])
+        return self._writes(called, _DEPTH) or self._writes(
+            inspect.getattr_static(called, "__call__", None), _DEPTH
+        )
 
     def _assignment(
         self, statement: Statement, found: list[Any], names: dict[str, Any], module: nn.Module, cls: type
@@ -130,7 +145,7 @@ def _writing(
     statement: Statement, found: list[Any], names: dict[str, Any], module: nn.Module, cls: type
 ) -> list[Step]:
     """For a statement that may set parameters."""
-    scopes = [value for value in found[:-1] if isinstance(value, nn.Module | nn.Parameter)]
+    scopes: list[Any] = [value for value in found[:-1] if isinstance(value, nn.Module | nn.Parameter)]
     if statement.stored is not None:  # It makes one attribute, perhaps from others.
         scopes.append(getattr(module, statement.stored, None))
         scopes += [value.__self__ for value in found if isinstance(value, types.MethodType)]

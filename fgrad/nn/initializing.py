@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from fgrad import _torch, random, tree
 from fgrad._batching import MapWatcher
 from fgrad._core.plan import EMPTY
-from fgrad._core.watcher import Outcome, Watcher, running
+from fgrad._core.watcher import Watcher, running
 from fgrad.errors import is_out_of_memory
 from fgrad.nn.adapters import Adapters
 from fgrad.nn.constructors import Constructors, Step
@@ -75,7 +75,7 @@ def _constructed(construct: Callable[[], nn.Module], trainable: FilterLike | Non
 
 
 class UnknownInitializerError(ValueError):
-    pass
+    """No step that can be taken again sets a parameter."""
 
 
 class _Redrawing:
@@ -107,28 +107,7 @@ class _Redrawing:
             if id(parameter) in wanted:
                 parameter.data = parameter.data.clone(memory_format=torch.contiguous_format)
         _untie(model)
-        hollow = [parameter for parameter in everything if id(parameter) not in wanted]
-        watcher = Watcher(hollow, EMPTY)
-        culprits: dict[int, tuple[type, Exception | None]] = {}
-        for number, step in steps:
-            seeding.start(number)
-            cause = None
-            if step.run:
-                try:
-                    with torch.no_grad():
-                        if isinstance(watcher.run(step.run), Outcome):
-                            raise UnknownInitializerError
-                    continue
-                except Exception as error:
-                    if isinstance(error, UnknownInitializerError) or is_out_of_memory(error):
-                        raise
-                    cause = error
-            for parameter in _parameters(step):
-                culprits[id(parameter)] = step.owner, cause
-                if _is_inexact(parameter):
-                    parameter.data = (
-                        _blank(parameter) if 0 in parameter.stride() else parameter.data * torch.nan
-                    )
+        culprits = _take(steps, seeding, [p for p in everything if id(p) not in wanted])
         adapters.put_back()
         params = {name: model.get_parameter(name) for name in self._names}
         unknown = [name for name, p in params.items() if not _is_inexact(p) or p.isnan().any()]
@@ -147,6 +126,33 @@ class _Redrawing:
         entries = self._converted.inventory.entries
         blanks = {name: _blank(self._tensors[name]) for name, entry in entries.items() if entry.is_parameter}
         return self._converted.module(self._tensors | blanks, shared=blanks)
+
+
+def _take(
+    steps: list[tuple[int, Step]], seeding: Seeding, hollow: list[nn.Parameter]
+) -> dict[int, tuple[type, Exception | None]]:
+    """For each parameter that became unknown, the class at fault, and the error if its step failed."""
+    watcher, culprits = Watcher(hollow, EMPTY), {}
+    for number, step in steps:
+        seeding.start(number)
+        cause = None
+        if step.run:
+            try:
+                with torch.no_grad():
+                    watcher.run(step.run)
+            except Exception as error:
+                if is_out_of_memory(error):
+                    raise
+                cause = error
+            if watcher.outcome:
+                raise UnknownInitializerError("A step writes to a parameter that was given no memory.")
+            if cause is None:
+                continue
+        for parameter in _parameters(step):
+            culprits[id(parameter)] = step.owner, cause
+            if _is_inexact(parameter) and 0 not in parameter.stride():
+                parameter.data = torch.full_like(parameter, torch.nan)
+    return culprits
 
 
 def _parameters(step: Step, recurse: bool = True) -> Iterator[Tensor]:

@@ -68,7 +68,7 @@ def statements(code: types.CodeType) -> list[Statement]:
         elif kind == "KW_NAMES":
             current.keywords = code.co_consts[instruction.arg or 0]
         elif kind == "CALL_KW":
-            current.keywords = current.operands.pop()[0]
+            current.keywords = tuple(current.operands.pop()[0])
             current.operations.append("CALL")
         elif kind == "STORE_ATTR":
             current.stored = value

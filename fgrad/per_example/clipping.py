@@ -47,7 +47,11 @@ def _has_filters(max_norm: Tree, params: Tree) -> bool:
 
 
 def _checked(bound: Any, where: str) -> Bound:
-    if not (bound.ndim == 0 if isinstance(bound, Tensor) else isinstance(bound, numbers.Real) and bound >= 0):
+    if not (
+        bound.ndim == 0
+        if isinstance(bound, Tensor)
+        else isinstance(bound, numbers.Real) and float(bound) >= 0
+    ):
         raise ValueError(f"max_norm{where} must be one number, zero or more, but it is {bound!r}.")
     return bound if isinstance(bound, Tensor) else float(bound)
 

@@ -259,7 +259,8 @@ class ExampleGrads(Shown):
 
         def sums(examples: slice, block: Block) -> list[Tensor]:
             leaves = block.leaves if kept is None else [leaf.where(kept[examples]) for leaf in block.leaves]
-            squares, found = square_norms(leaves), {}
+            squares = square_norms(leaves)
+            found: dict[int, Tensor] = {}
             for bound, members in groups:
                 scales = clipping.scales(_root(_total([squares[n] for n in members], block)), bound)
                 scales = devices.delivered(scales, block.loss.device)

@@ -1,6 +1,7 @@
 """`fgrad.nn.init`, against models that are really constructed anew."""
 
 import copy
+import functools
 import math
 import random
 
@@ -78,6 +79,8 @@ class Calling(nn.Module):
         nn.init.trunc_normal_(self.token, std=0.5)
         nn.init.orthogonal_(self.a.weight, gain=4)
         self.b.bias.data.zero_()
+        self.draw = functools.partial(nn.init.uniform_, a=3, b=4)
+        self.draw(self.b.weight)
 
 
 class Tied(nn.Module):
@@ -207,6 +210,22 @@ class Scaling(nn.Module):
         self.head = nn.Linear(W, W)
 
 
+class Given(nn.Module):
+    def __init__(self, draw=nn.init.eye_):
+        super().__init__()
+        self.a = nn.Linear(W, W)
+        draw(self.a.weight)
+        self.head = nn.Linear(W, W)
+
+
+class Named(nn.Module):
+    def __init__(self, name="eye_"):
+        super().__init__()
+        self.a = nn.Linear(W, W)
+        getattr(nn.init, name)(self.a.weight)
+        self.head = nn.Linear(W, W)
+
+
 def normalized():
     return nn.ModuleDict(
         {"a": nn.utils.parametrizations.weight_norm(nn.Linear(W, W)), "head": nn.Linear(W, W)}
@@ -214,7 +233,7 @@ def normalized():
 
 
 @pytest.mark.parametrize(
-    "construct", [Bare, Wrapping, Copying, Replacing, Looping, Branching, Scaling, normalized]
+    "construct", [Bare, Wrapping, Copying, Replacing, Looping, Branching, Scaling, Given, Named, normalized]
 )
 def test_an_unknown_initializer_is_an_error_whose_remedies_work(construct):
     model = construct()

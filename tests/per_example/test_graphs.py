@@ -12,6 +12,7 @@ from torch_geometric.loader import DataLoader
 from torch_geometric.utils import to_dense_batch
 
 import fgrad
+from fgrad.per_example.engine import GradientPass
 from tests.truth import assert_close, assert_matches, flat, functional
 
 pytestmark = pytest.mark.usefixtures("float64")
@@ -123,6 +124,7 @@ LOSSES = {
     "regression": lambda f, g: F.l1_loss(f(g)[:, 0], g.y.double()) + 0.5 * f(g).square().mean().sqrt(),
     "nodes": lambda f, g: F.cross_entropy(on_nodes(f, g) * g.x[:, :3], g.kind % 3),
     "ratio": lambda f, g: (on_nodes(f, g) * g.x[:, :3]).sum() / (g.kind + 1).sum(),
+    "stacked": lambda f, g: torch.stack([classify(f, g), f(g).abs().mean()]).square().sum(0),
     "by the count": lambda f, g: f(g).square().sum() / g.num_graphs,
     "flat": lambda f, g: F.binary_cross_entropy_with_logits(
         f(g).view(-1), f(g).detach().cos().abs().flatten()
@@ -254,12 +256,27 @@ def test_a_few_graphs_a_second_derivative_and_check(graphs):
     assert fgrad.check(pure, params, batch).ok
 
 
-def test_scores_of_a_loader(graphs):
+def test_scores_of_a_loader(graphs, monkeypatch):
     model = Net(gcn)
     pure, params = functional(model, classify)
     fitted = fgrad.influence.fit(pure, params, DataLoader(graphs, 10), method="dot", progress=False)
     rows = flat(loop(model, classify, alone(graphs))[1], 1)
+    monkeypatch.delattr(GradientPass, "_in_loop")
     assert_close(fitted.scores(DataLoader(graphs, 10)), rows @ rows.T)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("method", ["exact", "ekfac"])
+def test_curvature_is_that_of_the_loop(graphs, method, monkeypatch):
+    pure, params = functional(Net(gcn), classify)
+
+    def scores():
+        fitted = fgrad.influence.fit(pure, params, DataLoader(graphs, 10), method=method, progress=False)
+        return fitted.scores(DataLoader(graphs, 10))
+
+    together = scores()
+    monkeypatch.setattr(GradientPass, "_as_union", lambda *_: None)
+    assert_close(together, scores(), 1e-7)
 
 
 @pytest.mark.parametrize(

@@ -17,7 +17,17 @@ from fgrad import _torch
 from fgrad._core.interceptor import Interceptor
 from fgrad._factors import terms
 from fgrad._factors.terms import Dense, Outer, Term
-from fgrad._torch.calls import TO_NUMPY, Args, Func, Kwargs, registers, registers_each, setter, spellings
+from fgrad._torch.calls import (
+    TO_NUMPY,
+    Args,
+    Func,
+    Kwargs,
+    operands,
+    registers,
+    registers_each,
+    setter,
+    spellings,
+)
 from fgrad.errors import relays, users_line
 from fgrad.per_example.union.owners import Owners, Rows
 from fgrad.transforms.reverse import Reverse
@@ -108,6 +118,9 @@ class Cutter(Interceptor):
     def __init__(self, owners: Owners, scope: Reverse) -> None:
         self.owners, self.scope = owners, scope
         self.records: list[Record] = []
+        # A sum over all rows is one number for each graph. From the first on, vmap keeps those apart.
+        self.level: _torch.VmapLevel | None = None
+        self.levels = contextlib.ExitStack()
         self.inputs: list[tuple[Tensor, int]] = []  # with their versions
         self.numbers: list[tuple[complex, int]] = []  # as `Numbers` counts them, each with its result's id
 
@@ -117,12 +130,37 @@ class Cutter(Interceptor):
             self.owners.fail(f"it reads a graph's value in Python at {users_line()}")
         if func is torch.autograd.grad:
             self.owners.fail("the loss calls autograd.grad")
-        result = RULES[func](self, *args, **kwargs) if func in RULES else NotImplemented
+        result = self._by_rule(func, args, kwargs) if func in RULES else NotImplemented
         result = func(*args, **kwargs) if result is NotImplemented else result
         if func in _ARITHMETIC and self.owners.of(result):
             given = [value for value in (*args, *kwargs.values()) if not self.owners.of(value)]
             self.numbers += [(number, id(result)) for number in _numbers(given, result)]
         return result
+
+    def _by_rule(self, func: Func, args: Args, kwargs: Kwargs) -> Any:
+        if self.level is None:
+            return RULES[func](self, *args, **kwargs)
+        tensors = operands(args, kwargs)
+        if not any(map(self.level.holds, tensors)):
+            with self.level.suspended():
+                return RULES[func](self, *args, **kwargs)
+        if func not in _ARITHMETIC or any(t.ndim for t in tensors) or not any(map(self.is_shared, tensors)):
+            return NotImplemented
+        given = [self.level.unwrap(x) if isinstance(x, Tensor) and self.level.holds(x) else x for x in args]
+        with self.level.suspended():  # such as a penalty that is added to the loss
+            result = RULES[func](self, *given, **kwargs)
+        return result if result is NotImplemented else self.level.wrap(result)
+
+    def mapped(self, values: Tensor) -> Tensor:
+        """What the code sees of (B, ...) values, one for each graph."""
+        self.level = self.level or self.levels.enter_context(_torch.VmapLevel(self.owners.size))
+        return self.level.wrap(values)
+
+    def stacked(self, tensor: Tensor) -> Tensor:
+        """A result of the code, with the graphs on the first axis."""
+        if self.level and self.level.holds(tensor):
+            return self.level.unwrap(tensor)
+        return tensor if self.owners.of(tensor) else tensor.expand(self.owners.size, *tensor.shape)
 
     def is_shared(self, value: Any) -> bool:
         """Whether it is a parameter, or is computed from parameters alone."""
@@ -292,12 +330,14 @@ def _per_example(cutter: Cutter, values: Tensor, dims: list[int], keepdim: bool,
 def _reduce(
     func: Func, cutter: Cutter, input: Tensor, dim: Any = None, keepdim: bool = False, **more: Any
 ) -> Any:
-    if more or not (found := cutter.rows_of(input)):
+    if more.keys() - {"dtype"} or not (found := cutter.rows_of(input)):
         return NotImplemented
     dims = [d % input.ndim for d in ([dim] if isinstance(dim, int) else dim or range(input.ndim))]
     if found[0] not in dims:
         return NotImplemented
-    return _per_example(cutter, input, dims, keepdim, is_mean=func.__name__ == "mean")
+    values = input.to(more.get("dtype") or input.dtype)
+    result = _per_example(cutter, values, dims, keepdim, is_mean=func.__name__ == "mean")
+    return result if result.ndim > 1 or keepdim else cutter.mapped(result)
 
 
 @registers_each(
@@ -320,8 +360,8 @@ def _loss(func: Func, cutter: Cutter, input: Tensor, target: Tensor, **options: 
     losses = func(input, target, **options | {"reduction": "none"})
     dims = list(range(losses.ndim))
     if reduction == "sum" or "ignore_index" not in options or target.is_floating_point():
-        return _per_example(cutter, losses, dims, False, reduction == "mean")
+        return cutter.mapped(_per_example(cutter, losses, dims, False, reduction == "mean"))
     is_counted = target != options["ignore_index"]
     shares = is_counted if weight is None else weight[target * is_counted] * is_counted
     total, divisor = (_per_example(cutter, part, dims, False, False) for part in (losses, shares))
-    return total / divisor
+    return cutter.mapped(total / divisor)

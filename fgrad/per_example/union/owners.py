@@ -58,7 +58,7 @@ class Owners:
         vars(tensor)[_LABEL] = Label(axis, rows)
 
     def of(self, value: Any) -> Label | None:
-        label: Label | None = vars(value).get(_LABEL) if isinstance(value, Tensor) else None
+        label: Label | None = vars(_torch.raw(value)).get(_LABEL) if isinstance(value, Tensor) else None
         return label if label and label.rows.tracker is self else None
 
     def fail(self, what: str) -> NoReturn:
@@ -221,6 +221,10 @@ def _along(owners: Owners, output: Tensor, given: dict[str, Any]) -> Label | Non
         places = torch.arange(len(rows))[given["start"] : given["end"] : given["step"]]
         owners.link(part := owners.new(len(places)), rows, places)
         return Label(axis, part)
+    if axis in dims and "index" in given:  # one row
+        owners.settle()
+        owner = rows.owners[given["index"]]
+        return Label(None, Rows(owner[None], owners)) if owner >= 0 else None
     if axis in dims:
         return None
     return Label(axis - (sum(dim < axis for dim in dims) if output.ndim < tensor.ndim else 0), rows)
@@ -309,7 +313,7 @@ def _picked(owners: Owners, output: Tensor, given: dict[str, Any]) -> Label | No
 
 @_rule("scatter scatter_add scatter_reduce index_add index_put")
 def _scattered(owners: Owners, output: Tensor, given: dict[str, Any]) -> Label | None:
-    values = given.get("src", given.get("source", given.get("values")))
+    values: Any = given.get("src", given.get("source", given.get("values")))
     index, target, sent = given.get("index"), owners.of(given["self"]), owners.of(values)
     if index is not None and index.ndim > 1:  # one vector, broadcast over the features
         dim = given["dim"] % index.ndim

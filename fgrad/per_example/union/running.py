@@ -13,7 +13,7 @@ from fgrad import _torch, tree
 from fgrad._core.indices import Indices
 from fgrad._core.output import muted
 from fgrad._core.plan import EMPTY
-from fgrad._core.trees import tensor_leaves
+from fgrad._core.trees import map_tensor_leaves, tensor_leaves
 from fgrad._core.watcher import Outcome, Watcher, running
 from fgrad._factors.leaf import LeafGrads, TensorSpec
 from fgrad._factors.terms import Dense, Term
@@ -139,20 +139,22 @@ def _cut(evaluate: Evaluate, params: Sequence[Tensor], batch: Any, owners: Owner
         if scope.keeps_graph:
             owners.fail("the result will be differentiated again")
 
-        def run() -> tuple[Any, Tree]:
-            with dispatch.Dispatching(owners):
-                return cutter.around(lambda: evaluate(tracked, batch))
+        def run() -> tuple[Tensor, Tree, Used]:
+            with dispatch.Dispatching(owners), cutter.levels:
+                loss, aux = cutter.around(lambda: evaluate(tracked, batch))
+                used = [(number, result == id(loss)) for number, result in cutter.numbers]
+                return cutter.stacked(loss), map_tensor_leaves(cutter.stacked, aux), used
 
         result = watcher.run(run)
         if owners.failure or isinstance(result, Outcome):
             owners.fail("it writes to a parameter")
-        loss, aux = result
+        loss, aux, used = result
         if watcher.backward_code or any(_torch.version(t) != version for t, version in cutter.inputs):
             owners.fail("it has a hook or an autograd.Function, or overwrites a layer's input")
         if scope.inspect([loss, *tensor_leaves(aux)], watcher) or scope.keeps_graph:
             owners.fail("the result will be differentiated again")
         owners.settle()
-        for tensor in loss, *tensor_leaves(aux):
+        for tensor in loss, *filter(owners.of, tensor_leaves(aux)):
             label = owners.of(tensor)
             if not (label and label.axis == 0 and torch.equal(label.rows.owners, owners.each.owners)):
                 owners.fail("the loss or its aux is not one value for each graph")
@@ -162,8 +164,7 @@ def _cut(evaluate: Evaluate, params: Sequence[Tensor], batch: Any, owners: Owner
         found, routes = _terms(scope, cutter, tracked, grads[len(tracked) :])
     specs = [TensorSpec(tuple(t.shape), t.dtype, t.device) for t in params]
     leaves = [LeafGrads.of(spec, owners.size, own) for spec, own in zip(specs, found, strict=True)]
-    aux = tree.map(lambda leaf: leaf.detach().clone() if isinstance(leaf, Tensor) else leaf, aux)
-    used = [(number, result == id(loss)) for number, result in cutter.numbers]
+    aux = map_tensor_leaves(lambda tensor: tensor.detach().clone(), aux)
     return Separated(loss.detach().reshape(owners.size), aux, leaves, routes), used
 
 
