@@ -108,6 +108,7 @@ def test_sixty_steps_match_optax(make):
     assert_same(train(make(optim, 0.1), params, shifts)[0], train_optax(make(optax, 0.1), params, shifts)[0])
 
 
+@pytest.mark.slow
 @recipes
 def test_one_graph_serves_every_step(make, compiled):
     params, shifts = some_params(), torch.randn(7)

@@ -77,6 +77,6 @@ def main(options: Options) -> None:
         (
             row(name, size, options)
             for name in CONVOLUTIONS
-            for size in ((32,) if options.quick else (32, 128))
+            for size in ((32,) if options.quick else (16, 32, 128))
         ),
     )

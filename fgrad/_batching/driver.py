@@ -130,7 +130,7 @@ def in_groups(
     The loop is the truth, so an error is the user's only if the loop raises it too. Unless `loop_is_cheap`,
     a vectorised pass over a single example is preferred to it.
     """
-    draws = None if may_share_draws else Draws([function, *batch.objects])
+    draws = None if may_share_draws or batch.is_ragged else Draws([function, *batch.objects])
     plan = recall(function)
     done: Groups[T] = Groups()
     alike = batch.alike(examples)

@@ -28,7 +28,7 @@ from fgrad.per_example.backward import UNUSED, Backward, Route
 from fgrad.per_example.examples import Examples
 from fgrad.per_example.squeezes import Squeezes
 from fgrad.per_example.tape import Tape
-from fgrad.per_example.union.running import FEWEST, separated
+from fgrad.per_example.union.running import FEWEST, Separated, separated
 from fgrad.transforms.grad import MarkedCall
 from fgrad.transforms.reverse import Reverse, differentiate
 from fgrad.tree.core import Tree
@@ -85,7 +85,7 @@ class GradientPass:
 
         with _batch_norm_notes() as notes:
             done = Squeezes().run(run, lambda: self.gradient(examples, [rows[0]] * 2))
-        if has_graphs and done.loop_reason:  # for a few graphs the loop is the usual way, and no news
+        if has_graphs and done.loop_reason:  # for few or large graphs the loop is the usual way, and no news
             done.loop_reason = union
         block = done.results[0] if len(done.results) == 1 else self._joined(done.results, done.groups)
         block.routes = [
@@ -135,7 +135,7 @@ class GradientPass:
             )
 
         found = separated(evaluate, alone, self.params.marked, examples, rows)
-        return found if isinstance(found, str) else Block(*found)
+        return Block(*found) if isinstance(found, Separated) else found
 
     def _vectorized(self, examples: Examples, group: Indices, plan: Plan) -> Block | Outcome:
         """Whatever goes wrong in a pass with checkpoints is first laid to those."""

@@ -179,10 +179,7 @@ class Examples(Batch):
         return self.arguments(tensors, self._listed(indices))[0]
 
     def _listed(self, indices: Indices) -> dict[int, Any]:
-        picked = self._picked(indices).items()
-        return self._shared_lists | {
-            s: v.collated() if isinstance(v, graphs.Graphs) else v for s, v in picked
-        }
+        return self._shared_lists | {slot: graphs.own(v) for slot, v in self._picked(indices).items()}
 
     def _picked(self, indices: Indices) -> dict[int, Sequence[Any]]:
         return {

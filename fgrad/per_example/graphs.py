@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -9,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from fgrad import _torch
 from fgrad._core.indices import Indices
 
 
@@ -39,6 +41,19 @@ def collated(graphs: Sequence[Any], follow_batch: list[str] | None = None) -> An
 
 def tensors(graph: Any) -> list[Tensor]:
     return [value for store in graph.stores for value in store.values() if isinstance(value, Tensor)]
+
+
+def own(column: Any) -> Any:
+    """What the loss gets of a column. Graphs are copies, since a loss often sets their attributes."""
+    if isinstance(column, Graphs):
+        return column.collated()
+    return [graph.clone() for graph in column] if is_list(column) else column
+
+
+def count_values(value: Any) -> int:
+    """In a batch or a list of graphs. Anything else has none."""
+    held = value if is_list(value) else [value] if is_batch(value) else []
+    return sum(tensor.numel() for graph in held for tensor in tensors(graph))
 
 
 def _slices(batch: Any) -> Iterator[tuple[Any, dict[str, Any]]]:
@@ -110,4 +125,6 @@ class Graphs(Sequence[Any]):
             for name in store
             if name.endswith("_batch") and name not in slices
         ]
-        return collated([self[index] for index in range(len(self))], followed)
+        # Its many small calls need no watching, unless a tracer must see what they read.
+        with contextlib.nullcontext() if _torch.is_tracing() else _torch.functions_unwatched():
+            return collated([self[index] for index in range(len(self))], followed)

@@ -150,6 +150,18 @@ def test_a_list_of_graphs(loss, graphs):
     assert_together(Net(gcn), loss, [graphs], [[[g]] for g in graphs])
 
 
+def test_a_loss_may_write_to_the_graphs_of_a_list(graphs):
+    def loss(w, graphs):
+        graphs[0].x *= 2
+        graphs[0].x = graphs[0].x + 1
+        return (graphs[0].x @ w).sum()
+
+    before = [g.x.clone() for g in graphs]
+    each = fgrad.per_example_grad(loss)(torch.ones(W), graphs)
+    assert_close(each.dense(), torch.stack([(2 * x + 1).sum(0) for x in before]))
+    assert all(torch.equal(g.x, x) for g, x in zip(graphs, before, strict=True))
+
+
 def test_chunks_further_arguments_and_wide_layers(graphs):
     def loss(forward, g, weights, scale):
         return (weights * F.cross_entropy(forward(g) * scale, g.y, reduction="none")).mean()
@@ -254,6 +266,14 @@ def test_a_few_graphs_a_second_derivative_and_check(graphs):
     norms = fgrad.grad(lambda p: sum(fgrad.tree.norm(fgrad.grad(pure)(p, g)) for (g,) in alone(graphs)))
     assert_close(found, norms(params))
     assert fgrad.check(pure, params, batch).ok
+
+
+def test_large_graphs_take_the_loop_without_a_warning():
+    model, graphs = Net(gcn), [graph(500 + number, number) for number in range(8)]
+    pure, params = functional(model, classify)
+    each = fgrad.per_example_grad(pure)(params, Batch.from_data_list(graphs))
+    assert set(each.routes.values()) == {"loop"}
+    assert_close(each.dense(), loop(model, classify, alone(graphs))[1])
 
 
 def test_scores_of_a_loader(graphs, monkeypatch):

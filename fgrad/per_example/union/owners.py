@@ -161,7 +161,7 @@ def _only(owners: Owners, given: dict[str, Any]) -> tuple[Tensor, int, Rows] | N
 
 @_rule(
     "_to_copy clone detach alias copy expand fill masked_fill where leaky_relu elu celu gelu silu mish "
-    "softplus hardtanh hardswish log_sigmoid_forward _prelu_kernel mse_loss smooth_l1_loss huber_loss "
+    "repeat softplus hardtanh hardswish log_sigmoid_forward _prelu_kernel mse_loss smooth_l1_loss huber_loss "
     "binary_cross_entropy binary_cross_entropy_with_logits"
 )
 def _aligned(owners: Owners, output: Tensor, given: dict[str, Any]) -> Label | None:

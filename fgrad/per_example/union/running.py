@@ -29,6 +29,7 @@ from fgrad.transforms.reverse import Reverse
 from fgrad.tree.core import Tree
 
 FEWEST = 8  # graphs for which a union and its check cost less than the loop
+_LARGEST = 2**14  # values in a graph. Beyond that Python's share is small, and a union outgrows the caches.
 
 Evaluate = Callable[[Sequence[Tensor], Sequence[Any]], tuple[Any, Tree]]
 Alone = Callable[[int], tuple[Tensor, Tree, list[Tensor | None]]]
@@ -44,8 +45,8 @@ class Separated(NamedTuple):
 
 def separated(
     evaluate: Evaluate, alone: Alone, params: Sequence[Tensor], examples: Examples, indices: Indices
-) -> Separated | str:
-    """The gradients of these examples, or why the loop must give them.
+) -> Separated | str | None:
+    """The gradients of these examples, or why the loop must give them. None if the loop is the faster way.
 
     `evaluate(params, batch)` is the loss with its aux, and `alone(index)` is one turn of the loop.
     """
@@ -59,7 +60,10 @@ def separated(
         owners = Owners(len(indices), params[0].device)
         try:
             with torch.inference_mode(False):
-                batch, sizes = _labelled(examples.for_union(indices), owners, joins_lists)
+                union = examples.for_union(indices)
+                if sum(graphs.count_values(leaf) for leaf, _ in union.leaves) > _LARGEST * len(indices):
+                    return None
+                batch, sizes = _labelled(union, owners, joins_lists)
                 found, used = _cut(evaluate, params, batch, owners)
                 with muted():
                     chosen = {row: indices[row] for row in _extremes(sizes, len(indices))}
@@ -85,7 +89,7 @@ def _labelled(batch: graphs.Union, owners: Owners, joins_lists: bool) -> tuple[A
         elif graphs.is_list(leaf) and joins_lists:  # for a loss that takes them one by one
             return [label(graphs.collated(leaf), 0)]
         elif graphs.is_list(leaf):
-            leaf, shapes = [graph.clone() for graph in leaf], []
+            shapes = []
             for number, graph in enumerate(leaf):
                 rows, tensors = Rows(owners.each.owners[number : number + 1], owners), graphs.tensors(graph)
                 shapes.append([tensor.numel() for tensor in tensors])
