@@ -27,6 +27,7 @@ _BINARY = {"add": "+", "sub": "-", "mul": "*", "pow": "**", **_DIVISIONS}
 _REFLECTED = {f"r{name}": symbol for name, symbol in _BINARY.items()}
 _ARITHMETIC = frozenset([*_BINARY, *_REFLECTED, "neg", "abs"])
 _COMPARISONS = frozenset(["lt", "le", "gt", "ge", "eq", "ne"])
+OPERATORS = _ARITHMETIC | _COMPARISONS
 _AUGMENTED = {f"{name}_": getattr(Tensor, name) for name in _BINARY if hasattr(Tensor, name)}
 _CLAMPS = {"clamp": ("min", "max"), "clip": ("min", "max"), "clamp_min": ("min",), "clamp_max": ("max",)}
 

@@ -17,6 +17,7 @@ from fgrad._core.watcher import Outcome, Watcher, running
 from fgrad._kernels import recurrent
 from fgrad._kernels.draws import Keys
 from fgrad._staging.bounds import within_bounds
+from fgrad._staging.counters import without_counters
 from fgrad._staging.floats import Floats, floor_divide
 from fgrad._staging.gathers import Gathers
 from fgrad._staging.loops import products
@@ -129,7 +130,13 @@ class Tracer(Watcher):
         self.give_up("draws from a torch.Generator")
 
     def call(self, func: Func, args: Args, kwargs: Kwargs) -> Any:
+        func, args, kwargs = without_counters(self.floats, func, args, kwargs)
         tensors = operands(args, kwargs)
+        if self.outer and func is _torch.is_all_true:  # if it fails, the call runs uncompiled and raises
+            self.check_each_step(args[0])
+            return True
+        if self.outer and func is F.one_hot:
+            func = _one_hot
         if func in UNTRACEABLE:
             self.give_up(f"uses {name_of(func)}")
         if func is Tensor.__deepcopy__:
@@ -151,6 +158,13 @@ class Tracer(Watcher):
         if self.gathers:
             return self.gathers.call(super().call, func, args, kwargs)
         return super().call(func, args, kwargs)
+
+
+def _one_hot(input: Tensor, num_classes: int = -1) -> Tensor:
+    """torch's reads the least and the largest class, to check them. A scatter is checked in each step."""
+    if type(num_classes) is not int or num_classes < 1 or input.dtype != torch.int64:
+        return F.one_hot(input, num_classes)
+    return input.new_zeros(*input.shape, num_classes).scatter(-1, input[..., None], 1)
 
 
 def tracers() -> list[Tracer]:

@@ -399,6 +399,7 @@ def draws_allowed() -> contextlib.AbstractContextManager[None]:
 # ---------------------------------------------------------------- tracing and compiling
 
 read_scalar = torch.ops.aten._local_scalar_dense.default
+is_all_true = torch._is_all_true  # how torch's Python code checks arguments
 _TRACER = _C._TorchDispatchModeKey.PROXY
 
 

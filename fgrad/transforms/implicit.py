@@ -178,6 +178,7 @@ def _iterate(tolerance: float | None, max_steps: int, f: Map[Tree], guess: Tree)
 
 
 def _constant(tensors: Sequence[Tensor]) -> list[Tensor]:
+    tensors = substituted(tensors)
     with _torch.functions_unwatched():  # a watcher would take it for the user's own `detach`
         return [t.detach() if requires_grad(t) or is_differentiated(t) else t for t in tensors]
 

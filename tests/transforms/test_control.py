@@ -191,10 +191,72 @@ def test_a_compiled_scan_does_what_the_python_loop_does(compiled, name):
 
 def test_a_long_scan_says_why_it_is_unrolled():
     def count(x):
-        return fgrad.scan(lambda carry, _: ((carry[0] + 1, carry[1] * 2), None), (0, x), length=50)[0]
+        return fgrad.scan(lambda carry, _: ((carry[0] * 2, carry[1] * 2), None), (1, x), length=50)[0]
 
     with pytest.warns(fgrad.FgradWarning, match='unrolls the 50 steps at .*test_control.py.* at "0"'):
-        assert fgrad.jit(count)(torch.tensor(1.0)) == (50, 2.0**50)
+        assert fgrad.jit(count)(torch.tensor(1.0)) == (2**50, 2.0**50)
+
+
+COUNTING = {
+    "unused": lambda i, h, xs: h,
+    "index": lambda i, h, xs: h + xs[i % 7] + xs[-i // 4, 1],
+    "float": lambda i, h, xs: h / (1 - 0.9**i) + 1 / i + h**i / 3**i,
+    "large": lambda i, h, xs: h + (i * 2**70) % 11,
+    "branch": lambda i, h, xs: fgrad.switch(i % 3, [torch.cos, torch.neg, lambda h: h * i], h),
+    "flag": lambda i, h, xs: fgrad.cond(i < 9, torch.cos, torch.neg, h) * ((i > 4) + (i > 8)),
+    "bound": lambda i, h, xs: fgrad.fori_loop(0, i % 3, lambda j, h: h.cos() + j, h),
+    "kind": lambda i, h, xs: h * 2 if isinstance(i, int) and i > 0 else h,
+    "if": lambda i, h, xs: h * 2 if i % 3 else h,
+    "set": lambda i, h, xs: h * 2 if i in {7, 9} else h,
+    "text": lambda i, h, xs: h * len(str(i)),
+    "shift": lambda i, h, xs: h.roll(i),
+    "byte": lambda i, h, xs: h + (torch.tensor(250, dtype=torch.uint8) + i),
+}
+
+
+@pytest.mark.parametrize("name", COUNTING)
+def test_a_python_counter_computes_as_python_does(compiled, name):
+    def loss(w):
+        def step(carry, x):
+            i, h = carry
+            return (i + 2, (COUNTING[name](i, h, xs) * w + x).sin()), i
+
+        (count, h), ys = fgrad.scan(step, (1, w), xs, reverse=name == "index", checkpoint=name == "float")
+        return h.sum(), (count, ys)
+
+    w, xs, f = torch.rand(3), torch.randn(9, 3), fgrad.grad(loss, has_aux=True)
+    assert_close(found := fgrad.jit(f)(w), f(w))
+    assert type(found[1][0]) is int
+    assert bool(loops_in(compiled)) == (name not in ("if", "set", "text", "shift", "byte"))
+
+
+def test_a_compiled_step_keeps_the_checks_of_torch(compiled):
+    def loss(scales, labels):
+        def step(h, x):
+            return h.sin() + F.one_hot(x[1], 3), torch.distributions.Normal(h, x[0]).log_prob(h * h).sum()
+
+        return fgrad.scan(step, torch.ones(3), (scales, labels))[1].sum()
+
+    scales, labels, f = torch.rand(9) + 1, torch.arange(9) % 3, fgrad.jit(fgrad.grad(loss))
+    assert_close(f(scales, labels), fgrad.grad(loss)(scales, labels))
+    assert loops_in(compiled)
+    with pytest.raises(ValueError, match="scale"):
+        f(scales - 2 * (labels == 2), labels)
+    with pytest.raises(RuntimeError, match="Class values"):
+        f(scales, labels + 1)
+
+
+def test_a_checkpointed_scan_goes_back_with_the_weights_that_it_had():
+    class Recurrent(nn.Linear):
+        def forward(self, h, checkpoint):
+            step = lambda h, _: (F.linear(h, self.weight).tanh(), None)  # noqa: E731
+            return fgrad.scan(step, h, length=9, checkpoint=checkpoint)[0].sum()
+
+    def loss(w, checkpoint):
+        return torch.func.functional_call(model, {"weight": w}, (torch.ones(3), checkpoint))
+
+    model, w = Recurrent(3, 3), torch.randn(3, 3)
+    assert_close(fgrad.grad(loss)(w, True), fgrad.grad(loss)(w, False))
 
 
 def test_a_step_that_draws_from_python_draws_each_time():

@@ -150,3 +150,13 @@ A = torch.ones((), dtype=torch.float64)
 def test_bad_calls(f, error, message):
     with pytest.raises(error, match=message):
         fgrad.grad(f)(A)
+
+
+def test_a_jitted_equilibrium_model_is_compiled_under_autograd(compiled):
+    layer, x = nn.Linear(3, 3), torch.randn(3)
+
+    def loss(x):
+        return fgrad.fixed_point(lambda z: (layer(z) / 3 + x).tanh(), x).square().sum()
+
+    assert_close(*(torch.autograd.grad(f(x), layer.weight) for f in (fgrad.jit(loss), loss)))
+    assert compiled

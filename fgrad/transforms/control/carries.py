@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from fgrad import tree
+from fgrad._staging.counters import Counter
 from fgrad.transforms.control.masking import outlined
 from fgrad.transforms.control.rolling import is_traced_float
 from fgrad.tree.core import Tree, leaves_like
@@ -28,6 +29,7 @@ def as_tensor(leaf: Any, dtype: torch.dtype | None = None) -> Any:
 
 
 def as_flag(value: Any, what: str) -> Tensor | bool:
+    value = as_tensor(value != 0) if type(value) is Counter else value
     if isinstance(value, (int, float, np.bool_, np.number)):
         return bool(value)
     if not isinstance(value, Tensor) or value.numel() != 1:
@@ -39,6 +41,7 @@ def as_flag(value: Any, what: str) -> Tensor | bool:
 
 
 def as_integer(value: Any, what: str) -> Tensor | int:
+    value = as_tensor(value) if type(value) is Counter else value
     if isinstance(value, (int, np.integer)):
         return operator.index(value)
     if not isinstance(value, Tensor) or value.numel() != 1 or value.is_floating_point() or value.is_complex():

@@ -12,7 +12,7 @@ from fgrad import _torch, tree
 from fgrad._core.arguments import check_callable
 from fgrad._core.output import muted
 from fgrad._core.trees import floating_leaves, tensor_leaves
-from fgrad._core.watcher import is_differentiated
+from fgrad._core.watcher import is_differentiated, substituted
 from fgrad._objects.parts import reachable_tensors
 from fgrad._staging.bodies import Site
 from fgrad._staging.tracing import tracers
@@ -173,7 +173,7 @@ def _compiled(
         may_start = torch.stack([check.cpu() for check in checks]).all() if checks else torch.tensor(True)
     state = is_active, torch.zeros((), dtype=torch.int64, device=is_active.device), init
     (_, steps, last), _ = rolled(searching, state, None, site, None, count=may_start)
-    if not any(map(is_differentiated, [*tensor_leaves(init), *reachable_tensors([step])])):
+    if not any(map(is_differentiated, substituted([*tensor_leaves(init), *reachable_tensors([step])]))):
         return last
     is_mapped = _torch.is_mapped(steps)
 

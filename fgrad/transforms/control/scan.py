@@ -15,12 +15,15 @@ from fgrad._core.arguments import check_callable, require_counts
 from fgrad._core.driver import guarded
 from fgrad._core.results import is_pair
 from fgrad._core.trees import Layout, map_tensor_leaves, tensor_leaves
+from fgrad._objects.binding import bound_now
 from fgrad._objects.closures import Closure
+from fgrad._staging.bodies import Site
+from fgrad._staging.counters import Counter, Table
 from fgrad._staging.tracing import tracers
 from fgrad.transforms.checkpoint import checkpoint as recomputed
 from fgrad.transforms.control.carries import as_tensor, is_number, like_carry
 from fgrad.transforms.control.rolling import rolled, site_of
-from fgrad.tree.core import Tree, describe
+from fgrad.tree.core import Tree, describe, leaves_like
 from fgrad.tree.display import place
 
 Carry = TypeVar("Carry")
@@ -93,9 +96,10 @@ def scan_steps(
         outer, inner = (compiled, run) if site else (plain, functools.partial(_checkpointed, plain))
         run = functools.partial(_in_segments, reverse, math.isqrt(steps), outer, inner)
     if site and any(map(is_number, tree.leaves(init))):
-        return _in_turn(
-            reverse, [(plain, 1), (functools.partial(_with_floats, init, run), steps - 1)], step, init, xs
-        )
+        run = functools.partial(_with_floats, init, run)
+        if 2 * unroll < steps:  # or no part of it is compiled as a loop
+            run = functools.partial(_with_counters, init, site, reverse, run)
+        return _in_turn(reverse, [(plain, 1), (run, steps - 1)], step, init, xs)
     return run(step, init, xs, steps)
 
 
@@ -153,10 +157,13 @@ def _in_segments(
 
 
 def _checkpointed(run: Run, step: Step, carry: Tree, xs: Tree, steps: int) -> tuple[Tree, Tree]:
-    if _torch.current_level() is None:
-        return recomputed(functools.partial(run, step))(carry, xs, steps)
-    closure = Closure(step)  # under a transform, `checkpoint` needs those tensors as arguments
+    closure = Closure(step)
     hollow = closure.hollow()
+    if _torch.current_level() is None:
+        # By the time of backward, its objects may hold other tensors, as after `functional_call`.
+        first, again = [step], bound_now(hollow.over(closure.tensors))
+        return recomputed(lambda *rest: run(first.pop() if first else again, *rest))(carry, xs, steps)
+    # Under a transform, `checkpoint` needs those tensors as arguments.
     return recomputed(lambda given, *rest: run(hollow.over(given), *rest))(closure.tensors, carry, xs, steps)
 
 
@@ -170,6 +177,41 @@ def _with_floats(init: Tree, run: Run, step: Step, carry: Tree, xs: Tree, steps:
         return stand_in
 
     return run(step, tree.map(traced, init, carry), xs, steps)
+
+
+def _with_counters(
+    init: Tree, site: Site, reverse: bool, run: Run, step: Step, carry: Tree, xs: Tree, steps: int
+) -> tuple[Tree, Tree]:
+    """Each step must change a Python integer by as much as the first did."""
+    structure, start = tree.flatten(init)[1], leaves_like(init, carry, "")
+
+    def counted(path: str, first: int, stride: int) -> Table:
+        reason = f"it needs the Python integer in its carry, at {place(path)}, in each step. Carry a tensor"
+        values = list(range(first, first + steps * stride, stride))
+        return Table(values[::-1] if reverse else values, functools.partial(site.refuse, reason))
+
+    tables, strides = {}, {}
+    for n, ((path, before), after) in enumerate(zip(tree.leaves_with_path(init), start, strict=True)):
+        if type(before) is type(after) is int and before != after:
+            tables[n], strides[n] = counted(path, after, after - before), after - before
+    if not tables:
+        return run(step, carry, xs, steps)
+
+    def replaced(leaves: list[Any], changes: dict[int, Any]) -> Tree:
+        return structure.unflatten([changes.get(n, leaf) for n, leaf in enumerate(leaves)])
+
+    def counting(carry: Tree, x: Tree) -> tuple[Tree, Tree]:
+        counters: dict[int, Any] = {n: Counter(table, x[0]) for n, table in tables.items()}
+        new, y = step(replaced(tree.leaves(carry), counters), x[1])
+        leaves = leaves_like(carry, new, "")
+        for n, counter in counters.items():
+            if leaves[n].__class__ is not int or (leaves[n] == counter + strides[n]) is not True:
+                tables[n].refuse()
+        return replaced(leaves, dict.fromkeys(tables, 0)), y
+
+    numbered = torch.arange(steps, device="cpu"), xs
+    last, ys = run(counting, replaced(start, dict.fromkeys(tables, 0)), numbered, steps)
+    return replaced(tree.leaves(last), {n: start[n] + steps * strides[n] for n in tables}), ys
 
 
 def _length(xs: Tree, length: int | None) -> int:
