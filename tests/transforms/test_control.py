@@ -372,6 +372,21 @@ def test_a_mapped_branch_runs_once_and_keeps_the_factors():
         assert_close(grads.dense(), each(lambda row: fgrad.grad(loss)(params, row[None]), x))
 
 
+def test_a_mapped_branch_may_change_python_state():
+    def f(x):
+        options = {"scale": 1}
+
+        def double():
+            nonlocal x
+            x = x * 2
+
+        fgrad.cond(x > 0, double, lambda: None)
+        fgrad.cond(x > 3, lambda: options.update(scale=10), lambda: None)
+        return x * options["scale"]
+
+    assert fgrad.vmap(f)(torch.tensor([-1.0, 1.0, 2.0])).tolist() == [-1, 2, 40]
+
+
 def test_one_compilation_serves_every_branch(compiled):
     table = torch.arange(3.0)
 

@@ -16,6 +16,8 @@ from fgrad._core.output import output
 from fgrad._core.trees import Layout, tensor_leaves
 from fgrad._core.watcher import running, substituted
 from fgrad._objects.closures import Closure
+from fgrad._objects.dependencies import Dependencies
+from fgrad._objects.guards import Guard
 from fgrad._torch import maps
 from fgrad.errors import WriteToClosureError
 from fgrad.tree.core import Tree, describe, leaves_like
@@ -56,9 +58,10 @@ def call_where(is_active: Tensor, function: Callable[..., Tree], operands: Tree)
         constants = list(map(borrow, substituted(closure.tensors)))
         own = list(map(borrow, substituted(tensor_leaves(operands))))
         twin, before = closure.over(constants), _effects()
+        state = Guard.of_graph(Dependencies(roots := [twin]), (), {})
         with contextlib.suppress(WriteToClosureError):
             result = guarded(lambda given: twin(*layout.filled(given[: len(own)])), own + constants)
-            if before == _effects():
+            if before == _effects() and not state.change(roots):
                 return result
     bool(is_active)  # ends the pass, unless they all agree
     return call_pure(function, operands)
