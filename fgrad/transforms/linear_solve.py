@@ -74,8 +74,8 @@ def _gmres(product: Product, b: Tensor, tolerance: float) -> tuple[Tensor, Tenso
     def goes_on(state: State) -> Tensor:
         _, residual, before, restarts = state
         size = residual.norm()
-        is_needed: Tensor = size > tolerance * b.norm()
-        return is_needed & (restarts < _MOST_RESTARTS) & (0.999 * before > size)
+        is_needed: Tensor = (size > tolerance * b.norm()) & (0.999 * before > size)
+        return is_needed & (restarts < _MOST_RESTARTS)
 
     def restart(state: State) -> State:
         x, residual, _, restarts = state

@@ -29,7 +29,7 @@ def as_tensor(leaf: Any, dtype: torch.dtype | None = None) -> Any:
 
 
 def as_flag(value: Any, what: str) -> Tensor | bool:
-    value = as_tensor(value != 0) if type(value) is Counter else value
+    value = as_tensor(value, torch.bool) if type(value) is Counter else value
     if isinstance(value, (int, float, np.bool_, np.number)):
         return bool(value)
     if not isinstance(value, Tensor) or value.numel() != 1:
