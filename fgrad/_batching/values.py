@@ -89,7 +89,7 @@ def _get_item(watcher: MapWatcher, tensor: Tensor, index: Any) -> Any:
                 tensor, parts[position] = tensor.index_select(axis, part.long()[None]), 0
     result = tensor[_settled(watcher, tensor, parts)]
     if tensor is not base:
-        watcher.note_unlinked(base, tensor)
+        watcher.note_gathered(base, tensor)
     return result
 
 
@@ -97,11 +97,18 @@ def _get_item(watcher: MapWatcher, tensor: Tensor, index: Any) -> Any:
 def _set_item(watcher: MapWatcher, tensor: Tensor, index: Any, value: Any) -> Any:
     if not _steers(watcher, index):
         return NotImplemented
+    parts = index_parts(index)
+    for position, (axis, part) in enumerate(zip(first_axes(tensor, parts), parts, strict=True)):
+        if watcher.is_mapped(part) and is_scalar_index(part):  # by way of a copy, all examples stay together
+            slab = tensor[gathering := (*[slice(None)] * axis, part.long()[None])]
+            slab[(*parts[:position], 0, *parts[position + 1 :])] = value
+            tensor[gathering] = slab
+            return None
     is_number = isinstance(value, (int, float, complex))
     if is_number and is_mask(index) and index.shape == tensor.shape[: index.ndim]:
         tensor.masked_fill_(index.reshape((*index.shape, *[1] * (tensor.ndim - index.ndim))).bool(), value)
     else:
-        tensor[_settled(watcher, tensor, index_parts(index))] = value
+        tensor[_settled(watcher, tensor, parts)] = value
     return None
 
 

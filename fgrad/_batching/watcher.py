@@ -9,6 +9,7 @@ from typing import Any, NoReturn, TypeVar
 
 import torch
 from torch import Tensor
+from torch.multiprocessing.reductions import StorageWeakRef
 
 from fgrad import _torch
 from fgrad._batching import masks
@@ -100,6 +101,8 @@ class MapWatcher(Watcher):
         self._makers: dict[int, Origin] = {}
         # Storage of views that a shortcut replaced with copies, and of their bases: a write would be lost.
         self._unlinked: dict[int, Tensor] = {}
+        # The same for the copies that indexing gave, with their bases. A copy that has died does no harm.
+        self._gathered: dict[int, tuple[StorageWeakRef, list[Tensor]]] = {}
         # Storage whose write a shortcut skipped: a read would be stale. To what may still read it.
         self.unwritten: dict[int, Hashable] = {}
         self.hooks = 0  # on gradients
@@ -228,7 +231,7 @@ class MapWatcher(Watcher):
         self.give_up(f"calls {name_of(func)}, which draws from a torch.Generator")
 
     def before_write(self, target: Tensor) -> None:
-        if self._unlinked and _torch.storage_key(target) in self._unlinked:
+        if (self._unlinked or self._gathered) and self.is_unlinked(target):
             self.restart(Plan(exact_aliasing=True))
         super().before_write(target)
 
@@ -236,7 +239,18 @@ class MapWatcher(Watcher):
         self._unlinked.update({_torch.storage_key(tensor): tensor for tensor in tensors})
 
     def is_unlinked(self, tensor: Tensor) -> bool:
-        return _torch.storage_key(tensor) in self._unlinked
+        memory = _torch.storage_key(tensor)
+        self._gathered = {key: entry for key, entry in self._gathered.items() if not entry[0].expired()}
+        bases = (base for _, own in self._gathered.values() for base in own)
+        return (
+            memory in self._unlinked or memory in self._gathered or memory in map(_torch.storage_key, bases)
+        )
+
+    def note_gathered(self, base: Tensor, copy: Tensor) -> None:
+        with _torch.functions_unwatched():
+            memory = StorageWeakRef(_torch.raw(copy).untyped_storage())
+        earlier = self._gathered.get(_torch.storage_key(base), (None, []))[1]
+        self._gathered[_torch.storage_key(copy)] = memory, [*earlier, base]
 
     # New tensors stay shared, so that masks and other constants are made once, until one is written to.
 

@@ -39,6 +39,13 @@ class Closure:
         pairs = [(old, new) for old, new in zip(self.tensors, tensors, strict=True) if old is not new]
         for old, new in pairs:
             vars(new).update(vars(old))
+        return self._copy(pairs)
+
+    def kept(self) -> Any:
+        """A function that keeps these tensors, even if its objects get others, as after `functional_call`."""
+        return self._copy([(tensor, tensor) for tensor in self.tensors])
+
+    def _copy(self, pairs: Sequence[tuple[Tensor, Tensor]]) -> Any:
         leading = parts.walk((old for old, _ in pairs), lambda item: self._holders.get(id(item), ()))
         return _Copier(set(map(id, leading)), {id(old): new for old, new in pairs})(self._function)
 
@@ -73,7 +80,10 @@ class _Copier:
         if id(item) not in self._copied:
             return item
         if id(item) not in self._twins:
-            twin = self._started(item)
+            try:
+                twin = self._started(item)
+            except TypeError:  # an object of C code, which then keeps its tensors
+                return item
             if self._twins.setdefault(id(item), twin) is twin:  # else a circle has come back to it
                 self._fill(twin, item)
         return self._twins[id(item)]

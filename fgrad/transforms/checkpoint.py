@@ -16,6 +16,7 @@ from fgrad._core.output import muted
 from fgrad._core.trees import Layout, has_gradient, tensor_leaves
 from fgrad._core.watcher import is_differentiated, running
 from fgrad._objects.binding import bound_now
+from fgrad._objects.closures import Closure
 from fgrad._objects.generators import Draws
 from fgrad._objects.parts import reachable_tensors
 from fgrad.errors import warn
@@ -41,7 +42,7 @@ def checkpoint(f: Callable[P, T]) -> Callable[P, T]:
     @transformed(f)
     def recomputed(*args: P.args, **kwargs: P.kwargs) -> T:
         layout, tensors = Layout((args, kwargs)), tensor_leaves((args, kwargs))
-        first, as_it_is_now = [f], bound_now(f)
+        first, as_it_is_now = [f], Closure(bound_now(f)).kept()
 
         def call(arguments: Any) -> T:
             function: Callable[..., T] = first[0] if first else as_it_is_now

@@ -432,6 +432,21 @@ def test_each_example_stops_at_its_own_step(compiled):
     assert loops_in(compiled) == 3  # the function, its branch, and the step of the loop
 
 
+def test_each_example_writes_at_its_own_position(compiled):
+    def decode(token):
+        def step(state):
+            position, tokens = state
+            tokens[position + 1] = tokens[position] // 2
+            return position + 1, tokens
+
+        start = torch.cat([token[None], token.new_zeros(4)])
+        return fgrad.while_loop(lambda state: state[1][state[0]] > 1, step, (0, start))[1]
+
+    for f in both_ways(fgrad.vmap(decode)):
+        assert f(torch.tensor([9, 1, 4])).tolist() == [[9, 4, 2, 1, 0], [1, 0, 0, 0, 0], [4, 2, 1, 0, 0]]
+    assert loops_in(compiled) == 1
+
+
 def test_a_loop_behind_a_python_branch_does_not_start_when_that_is_not_taken():
     f = fgrad.jit(lambda n: collatz(n) if n > 0 else n)
     assert [f(torch.tensor(n)).item() for n in (6, 0, 7)] == [8, 0, 16]

@@ -203,6 +203,16 @@ def test_checkpoint_saves_memory(outer):
     assert saved < plain / 4
 
 
+def test_checkpoint_keeps_the_weights_that_functional_call_lent():
+    class Twice(nn.Linear):
+        def forward(self, x):
+            return fgrad.checkpoint(lambda x: F.linear(F.linear(x, self.weight).sin(), self.weight))(x).sum()
+
+    model, w, x = Twice(2, 2), torch.randn(2, 2), torch.randn(2)
+    found = fgrad.grad(lambda w: torch.func.functional_call(model, {"weight": w}, x))(w)
+    torch.testing.assert_close(found, fgrad.grad(lambda w: (w @ (w @ x).sin()).sum())(w))
+
+
 def test_scan_without_inputs_with_numbers_and_with_no_steps():
     carry, ys = fgrad.scan(lambda n, _: (n + 1, n), 0, length=3)
     assert (carry, ys.tolist()) == (3, [0, 1, 2])

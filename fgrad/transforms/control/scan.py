@@ -15,7 +15,6 @@ from fgrad._core.arguments import check_callable, require_counts
 from fgrad._core.driver import guarded
 from fgrad._core.results import is_pair
 from fgrad._core.trees import Layout, map_tensor_leaves, tensor_leaves
-from fgrad._objects.binding import bound_now
 from fgrad._objects.closures import Closure
 from fgrad._staging.bodies import Site
 from fgrad._staging.counters import Counter, Table
@@ -157,13 +156,10 @@ def _in_segments(
 
 
 def _checkpointed(run: Run, step: Step, carry: Tree, xs: Tree, steps: int) -> tuple[Tree, Tree]:
-    closure = Closure(step)
-    hollow = closure.hollow()
     if _torch.current_level() is None:
-        # By the time of backward, its objects may hold other tensors, as after `functional_call`.
-        first, again = [step], bound_now(hollow.over(closure.tensors))
-        return recomputed(lambda *rest: run(first.pop() if first else again, *rest))(carry, xs, steps)
-    # Under a transform, `checkpoint` needs those tensors as arguments.
+        return recomputed(functools.partial(run, step))(carry, xs, steps)
+    closure = Closure(step)  # under a transform, `checkpoint` needs those tensors as arguments
+    hollow = closure.hollow()
     return recomputed(lambda given, *rest: run(hollow.over(given), *rest))(closure.tensors, carry, xs, steps)
 
 
