@@ -65,8 +65,11 @@ def _slices(batch: Any) -> Iterator[tuple[Any, dict[str, Any]]]:
         yield store, slices if store._key is None else slices.get(store._key, {})
 
 
-def layout(batch: Any) -> Iterator[tuple[Tensor, int, Tensor]]:
-    """Each tensor that joins those of the graphs, with the axis and each graph's size along it."""
+def layout(batch: Any) -> Iterator[tuple[Tensor, int, Tensor, bool]]:
+    """Each tensor that joins those of the graphs, with the axis and each graph's size along it.
+
+    The flag says whether the values were shifted to count through the whole batch, as `edge_index` is.
+    """
     for store, slices in _slices(batch):
         for name, offsets in slices.items():
             if isinstance(value := store.get(name), Tensor) and value.layout == torch.strided:
@@ -76,7 +79,26 @@ def layout(batch: Any) -> Iterator[tuple[Tensor, int, Tensor]]:
                         f'The size of "{name}" has changed since this Batch was made, so its graphs cannot '
                         "be told apart. Transform the graphs first, or do it inside the loss."
                     )
-                yield value, axis, offsets.diff()
+                shifts = (batch._inc_dict if store._key is None else batch._inc_dict[store._key]).get(name)
+                yield value, axis, offsets.diff(), isinstance(shifts, Tensor) and bool(shifts.any())
+
+
+def parts(batch: Any) -> Iterator[tuple[Tensor, int, Tensor | None, bool]]:
+    """`layout`, and the vectors that collating adds. Those that are offsets have no size for each graph."""
+    yield from layout(batch)
+    for store, slices in _slices(batch):
+        for name, value in store.items():
+            if isinstance(value, Tensor) and name not in slices:
+                counts = value.bincount(minlength=batch.num_graphs) if name.endswith("batch") else None
+                yield value, 0, counts, True
+
+
+def replace_counts(batch: Any, by: Callable[[Tensor], Any]) -> None:
+    """The counts that a batch holds as plain numbers. `by` gets those of its graphs."""
+    for store in batch.stores:
+        if "num_nodes" in store:
+            store.num_nodes = by(torch.tensor(store._num_nodes))
+    batch._num_graphs = by(torch.ones(batch.num_graphs, dtype=torch.int64))
 
 
 def without_lists(batch: Any, stand_in: Any) -> Any:

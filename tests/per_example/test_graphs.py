@@ -1,5 +1,6 @@
 """Graphs of differing sizes, against the plain loop in float64."""
 
+import copy
 import warnings
 
 import pytest
@@ -9,7 +10,7 @@ import torch_geometric.nn as layers
 from torch import nn
 from torch_geometric.data import Batch, Data, HeteroData
 from torch_geometric.loader import DataLoader
-from torch_geometric.utils import to_dense_batch
+from torch_geometric.utils import add_self_loops, degree, to_dense_batch
 
 import fgrad
 from fgrad.per_example.engine import GradientPass
@@ -62,11 +63,27 @@ def with_edges(conv, x, g):
     return conv(x, g.edge_index, g.edge_attr)
 
 
-def padded_sum(x, batch):
-    return to_dense_batch(x, batch)[0].sum(1)
+class Handwritten(layers.MessagePassing):
+    def forward(self, x, edges):
+        edges, _ = add_self_loops(edges, num_nodes=x.size(0))
+        x = x.view(x.size(0) * 3, -1).softmax(-1).reshape(x.shape) / x.size(-1) ** 0.5
+        assert x.size(0) > 0 and isinstance(x.size(0), int)
+        return self.propagate(edges, x=x / degree(edges[1], x.shape[0])[:, None], size=(x.size(0),) * 2)
+
+
+class VirtualNode(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.start, self.conv = nn.Embedding(1, W), gcn()
+
+    def forward(self, g):
+        node = self.start(g.y.new_zeros(g.num_graphs))
+        x = self.conv(g.x + node[g.batch], g.edge_index)
+        return (node + layers.global_add_pool(x, g.batch, g.num_graphs))[:, :3]
 
 
 MODELS = {
+    "virtual node": VirtualNode,
     "gcn": lambda: Net(gcn),
     "weighted gcn": lambda: Net(gcn, call=lambda conv, x, g: conv(x, g.edge_index, g.edge_attr[:, 0])),
     "gat": lambda: Net(lambda: layers.GATConv(W, W // 2, heads=2), layers.global_max_pool),
@@ -74,7 +91,8 @@ MODELS = {
     "sage": lambda: Net(lambda: layers.SAGEConv(W, W, normalize=True), layers.global_add_pool),
     "gin": lambda: Net(lambda: layers.GINConv(mlp(nn.BatchNorm1d(W).eval()), train_eps=True)),
     "gine": lambda: Net(lambda: layers.GINEConv(mlp(nn.LayerNorm(W))), call=with_edges),
-    "embedding": lambda: Net(lambda: layers.GraphConv(W, W), padded_sum, nn.Embedding(5, W, padding_idx=1)),
+    "embedding": lambda: Net(lambda: layers.GraphConv(W, W), before=nn.Embedding(5, W, padding_idx=1)),
+    "sizes in shapes": lambda: Net(Handwritten),
     "transformer": lambda: Net(
         lambda: layers.TransformerConv(W, W), layers.AttentionalAggregation(nn.Linear(W, 1))
     ),
@@ -126,6 +144,8 @@ LOSSES = {
     "ratio": lambda f, g: (on_nodes(f, g) * g.x[:, :3]).sum() / (g.kind + 1).sum(),
     "stacked": lambda f, g: torch.stack([classify(f, g), f(g).abs().mean()]).square().sum(0),
     "by the count": lambda f, g: f(g).square().sum() / g.num_graphs,
+    "by the length": lambda f, g: classify(f, g) + f(g).sum() / len(g.y) + f(g).sum() * (len(g) > 1),
+    "edges": lambda f, g: (on_nodes(f, g)[g.edge_index[0]] * g.edge_attr[:, :3]).sum(),
     "flat": lambda f, g: F.binary_cross_entropy_with_logits(
         f(g).view(-1), f(g).detach().cos().abs().flatten()
     ),
@@ -225,7 +245,6 @@ COUPLED = {
     "a rare value": lambda f, g: classify(f, g) * (2 if rare(g).tolist()[0][0] else 1),
     "a rare name": lambda f, g: classify(f, g) * (2 if g.name[0] == "odd" else 1),
     "a rare term by size": lambda f, g: classify(f, g) + (rare(g) * f(g)).sum() / g.num_nodes**0.5,
-    "a rare term by count": lambda f, g: classify(f, g) + (rare(g) * f(g)).sum() / len(g.y),
     "a rare neighbour": lambda f, g: (f(g) * (1 + rare(g)[torch.arange(len(g.y)) - 1])).mean(),
     "a view": written_through_a_view,
     "small graphs": lambda f, g: classify(f, g) if g.num_nodes > 2 else f(g).sum(),
@@ -245,6 +264,62 @@ def test_what_mixes_graphs_takes_the_loop(loss, graphs):
     losses, dense = loop(model, loss, alone(graphs))
     assert_close(each.loss, losses)
     assert_close(each.dense(), dense)
+
+
+# Each is true of just one graph, which is neither the smallest nor the largest.
+BY_SIZE = {
+    "nodes": lambda g: g.num_nodes == 6,
+    "a threshold": lambda g: 11 < g.num_edges < 13,
+    "a float": lambda g: 0.5 * g.x.shape[0] == 3,
+    "len": lambda g: len(g.batch) == 6,
+    "range": lambda g: len(range(g.x.size(0))) == 6,
+    "min": lambda g: min(g.x.size(-2), 7) % 5 == 1,
+    "numel": lambda g: g.x.numel() == 6 * W,
+    "a copy": lambda g: len(copy.deepcopy(g).x) == 6,
+    "data": lambda g: len(g.x.data) == 6,
+    "a shape": lambda g: g.x.shape == (6, W),
+    "a stride": lambda g: g.x.T.contiguous().stride(0) == 6,
+    "ptr": lambda g: g.ptr[1] == 6,
+    "the batch vector": lambda g: (g.batch == 0).sum() == 6,
+    "ones": lambda g: torch.ones(g.num_nodes).sum() == 6,
+    "ones_like": lambda g: len(torch.ones_like(g.x)) == 6,
+    "expand_as": lambda g: len(torch.ones(W).expand_as(g.x)) == 6,
+    "a slice": lambda g: len(g.x[5:7]) == 1,
+    "padding": lambda g: to_dense_batch(g.x, g.batch)[1].shape[1] == 6,
+    "a script": lambda g: torch.jit.CompilationUnit("def f(x): return x * (len(x) == 6)\n").f(g.x).any(),
+}
+
+
+@pytest.mark.parametrize("is_special", BY_SIZE.values(), ids=BY_SIZE)
+def test_python_never_takes_the_size_of_the_union_for_that_of_a_graph(is_special, graphs):
+    def loss(w, g):
+        return (g.x @ w).sum() * (2 if is_special(g) else 1)
+
+    with pytest.warns(fgrad.FgradWarning, match="cannot run as one batch"):
+        each = fgrad.per_example_grad(loss)(torch.ones(W), Batch.from_data_list(graphs))
+    assert_close(each.dense(), torch.stack([g.x.sum(0) * (1 + (g.num_nodes == 6)) for g in graphs]))
+    of_list = fgrad.per_example_grad(lambda w, graphs: loss(w, Batch.from_data_list(graphs)))
+    with warnings.catch_warnings(action="ignore", category=fgrad.FgradWarning):
+        assert_close(of_list(torch.ones(W), graphs).dense(), each.dense())
+
+
+def test_the_numbers_of_nodes_are_those_of_the_graph_alone():
+    def loss(w, g):
+        return ((g.x @ w)[g.edge_index[0]] * (g.edge_index[0] % 2)).sum()
+
+    # Only the third and the fourth graph start at an odd number.
+    graphs = [Data(torch.randn(n, W), torch.arange(n).repeat(2, 1)) for n in (4, 5, 4, 5, 2, 8, 4, 4)]
+    with pytest.warns(fgrad.FgradWarning, match="numbers of nodes"):
+        each = fgrad.per_example_grad(loss)(torch.ones(W), Batch.from_data_list(graphs))
+    assert_close(each.dense(), torch.stack([g.x[1::2].sum(0) for g in graphs]))
+
+
+def test_a_size_that_all_graphs_share_is_a_plain_number():
+    def loss(forward, g):
+        return forward(g).square().sum() / g.num_nodes**0.5 * (2 if len(g.x) == 4 else 1)
+
+    graphs = [graph(4, number).update({"num_nodes": 4}) for number in range(8)]
+    assert_together(Net(gcn), loss, [Batch.from_data_list(graphs)], alone(graphs))
 
 
 def test_a_parameter_without_a_rule_takes_the_loop(graphs):

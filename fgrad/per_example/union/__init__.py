@@ -2,5 +2,5 @@
 
 Graphs differ in size, so vmap cannot stack them. Their batch is one large graph instead, in which each row of
 each tensor belongs to one example. `owners.py` follows that through every kernel, `cutting.py` cuts gradients
-and losses by it, and `running.py` compares the result with the loop.
+and losses by it, `sizes.py` keeps the union's sizes from Python, and `running.py` runs and checks the pass.
 """

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import collections
 import contextlib
-import numbers
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -29,12 +27,15 @@ from fgrad._torch.calls import (
     spellings,
 )
 from fgrad.errors import relays, users_line
+from fgrad.per_example.union import sizes
 from fgrad.per_example.union.owners import Owners, Rows
 from fgrad.transforms.reverse import Reverse
 
 # Called as `rule(cutter, *args, **kwargs)`. `NotImplemented` leaves the call as it is.
 RULES: dict[Func, Func] = {}
-_UNSEEN_BY_KERNELS = frozenset([*TO_NUMPY, Tensor.tolist, setter("data")])
+_UNSEEN_BY_KERNELS = frozenset(
+    [*TO_NUMPY, setter("data"), *spellings("tolist", "stride", "is_same_size", "untyped_storage", "__repr__")]
+)
 _ARITHMETIC = frozenset(
     spellings(
         *(name + end for name in ("add", "sub", "mul", "div", "pow", "clamp") for end in ("", "_")),
@@ -88,28 +89,6 @@ class Record(NamedTuple):
     makers: list[tuple[Tensor, Callable[[Segments, Tensor], Term]]]
 
 
-class Numbers(Interceptor):
-    """Counts the single numbers in arithmetic on floats. One that only the union has comes from its size."""
-
-    def __init__(self) -> None:
-        self.counts: collections.Counter[complex] = collections.Counter()
-
-    @relays
-    def call(self, func: Func, args: Args, kwargs: Kwargs) -> Any:
-        result = func(*args, **kwargs)
-        if func in _ARITHMETIC:
-            self.counts.update(_numbers([*args, *kwargs.values()], result))
-        return result
-
-
-def _numbers(given: Sequence[Any], result: Any) -> list[complex]:
-    if not (isinstance(result, Tensor) and result.is_floating_point()):
-        return []
-    with _torch.functions_unwatched():
-        singles = [value.item() for value in given if isinstance(value, Tensor) and value.numel() == 1]
-    return [*singles, *(value for value in given if isinstance(value, numbers.Real))]  # type: ignore[list-item]
-
-
 class Cutter(Interceptor):
     """Rules use detached parameters. So a gradient that reaches one shows a use that has no rule."""
 
@@ -122,20 +101,28 @@ class Cutter(Interceptor):
         self.level: _torch.VmapLevel | None = None
         self.levels = contextlib.ExitStack()
         self.inputs: list[tuple[Tensor, int]] = []  # with their versions
-        self.numbers: list[tuple[complex, int]] = []  # as `Numbers` counts them, each with its result's id
 
     @relays
     def call(self, func: Func, args: Args, kwargs: Kwargs) -> Any:
+        if func in sizes.READS:
+            is_mapped = self.level and args and self.level.holds(args[0])
+            return func(*args, **kwargs) if is_mapped else sizes.read(self.owners, func, args, kwargs)
+        self.owners.is_watched = True
+        try:
+            if sizes.are_in(args, kwargs):
+                return sizes.call(self.owners, self._call, func, args, kwargs)
+            return self._call(func, args, kwargs)
+        finally:
+            self.owners.is_watched = False
+
+    @relays
+    def _call(self, func: Func, args: Args, kwargs: Kwargs) -> Any:
         if func in _UNSEEN_BY_KERNELS and any(map(self.owners.of, args)):
             self.owners.fail(f"it reads a graph's value in Python at {users_line()}")
         if func is torch.autograd.grad:
             self.owners.fail("the loss calls autograd.grad")
         result = self._by_rule(func, args, kwargs) if func in RULES else NotImplemented
-        result = func(*args, **kwargs) if result is NotImplemented else result
-        if func in _ARITHMETIC and self.owners.of(result):
-            given = [value for value in (*args, *kwargs.values()) if not self.owners.of(value)]
-            self.numbers += [(number, id(result)) for number in _numbers(given, result)]
-        return result
+        return func(*args, **kwargs) if result is NotImplemented else result
 
     def _by_rule(self, func: Func, args: Args, kwargs: Kwargs) -> Any:
         if self.level is None:
@@ -167,10 +154,6 @@ class Cutter(Interceptor):
         is_tracked = isinstance(value, Tensor) and value.requires_grad and torch.is_grad_enabled()
         return is_tracked and self.owners.of(value) is None
 
-    def rows_of(self, value: Any) -> tuple[int, Rows] | None:
-        label = self.owners.of(value)
-        return None if label is None or label.axis is None else (label.axis, label.rows)
-
     def record(self, output: Tensor, axis: int, rows: Rows, *makers: tuple[Any, Any]) -> Tensor:
         """The output, as one that has a gradient."""
         if not output.requires_grad:
@@ -198,7 +181,7 @@ class Cutter(Interceptor):
 
 
 def _project(cutter: Cutter, x: Tensor, weight: Tensor, bias: Tensor | None, is_on_right: bool) -> Any:
-    found = cutter.rows_of(x)
+    found = cutter.owners.of(x)
     if not found or found[0] != 0 or x.ndim < 2 or weight.ndim != 2 or (bias is not None and bias.ndim != 1):
         return NotImplemented
     if any(map(cutter.owners.of, (weight, bias))) or not any(map(cutter.is_shared, (weight, bias))):
@@ -235,7 +218,7 @@ def _matmul(cutter: Cutter, input: Tensor, other: Tensor) -> Any:
 
 @registers(RULES, F.embedding)
 def _embedding(cutter: Cutter, input: Tensor, weight: Tensor, **options: Any) -> Any:
-    found = cutter.rows_of(input)
+    found = cutter.owners.of(input)
     is_plain = options["max_norm"] is None and not options["scale_grad_by_freq"]
     if not (found and found[0] == 0 and is_plain and cutter.is_shared(weight)):
         return NotImplemented
@@ -258,7 +241,7 @@ def _broadcast(func: Func, cutter: Cutter, *args: Any, **kwargs: Any) -> Any:
         return NotImplemented
     side = int(cutter.is_shared(args[1]))
     shared, other = args[side], args[1 - side]
-    if not (found := cutter.rows_of(other)):
+    if not (found := cutter.owners.of(other)):
         return NotImplemented
     ndim = max(shared.ndim, other.ndim)
     axis, shape = found[0] + ndim - other.ndim, [1] * (ndim - shared.ndim) + list(shared.shape)
@@ -300,18 +283,46 @@ def _batch_norm(
     return _affine(cutter, F.batch_norm(input, *statistics, **options), weight, bias)
 
 
+# ---------------------------------------------------------------- sizes
+
+
+@registers_each(RULES, *spellings("expand_as", "view_as", "reshape_as"))
+def _shaped_as(func: Func, cutter: Cutter, input: Tensor, other: Tensor) -> Any:
+    result = func(input, other)
+    if (label := cutter.owners.of(other)) and not cutter.owners.of(result):
+        cutter.owners.label(result, *label)
+    return result
+
+
+@registers(RULES, torch.broadcast_tensors)
+def _broadcast_all(cutter: Cutter, *tensors: Tensor) -> Any:
+    results = torch.broadcast_tensors(*tensors)
+    like = next(filter(cutter.owners.of, results), results[0])
+    return tuple(_shaped_as(Tensor.expand_as, cutter, result, like) for result in results)
+
+
+@registers(RULES, Tensor.max)
+def _last_graph(cutter: Cutter, input: Tensor, *dims: Any, **options: Any) -> Any:
+    """The library counts the graphs by `batch.max() + 1`."""
+    if dims or options or not (cutter.owners.is_position(input) and sizes.is_audited()):
+        return NotImplemented
+    with cutter.unfollowed():
+        label = cutter.owners.of(input)
+        is_batch = label and cutter.owners.counts(label.rows).all() and torch.equal(input, label.rows.owners)
+        return input.max() if is_batch else NotImplemented
+
+
 # ---------------------------------------------------------------- sums
 
 
 def _per_example(cutter: Cutter, values: Tensor, dims: list[int], keepdim: bool, is_mean: bool) -> Tensor:
     """Over `dims`, which include that of the rows. The examples take its place, or else come first."""
-    owners, found = cutter.owners, cutter.rows_of(values)
+    owners, found = cutter.owners, cutter.owners.of(values)
     assert found is not None
     axis, rows = found
     with cutter.unfollowed():
-        owners.settle()
-        counts = torch.bincount(rows.owners + 1, minlength=owners.size + 1)
-        if counts[0] or not counts[1:].all():
+        counts = owners.counts(rows)
+        if (is_mean and not counts.all()) or owners.is_position(values):
             owners.fail(f"not every graph has rows of its own in the sum at {users_line()}")
         others = [dim for dim in dims if dim != axis]
         values = values if values.is_floating_point() else values.long()
@@ -319,7 +330,7 @@ def _per_example(cutter: Cutter, values: Tensor, dims: list[int], keepdim: bool,
         partial = partial.movedim(axis, 0)
         result = partial.new_zeros(owners.size, *partial.shape[1:]).index_add(0, rows.owners, partial)
         if is_mean:
-            result = result / counts[1:].reshape(-1, *[1] * (result.ndim - 1))
+            result = result / counts.reshape(-1, *[1] * (result.ndim - 1))
         kept = [size for dim, size in enumerate(values.shape) if dim not in dims]
         result = result.movedim(0, axis) if keepdim else result.reshape(owners.size, *kept)
     owners.label(result, axis if keepdim else 0, owners.each)
@@ -330,7 +341,7 @@ def _per_example(cutter: Cutter, values: Tensor, dims: list[int], keepdim: bool,
 def _reduce(
     func: Func, cutter: Cutter, input: Tensor, dim: Any = None, keepdim: bool = False, **more: Any
 ) -> Any:
-    if more.keys() - {"dtype"} or not (found := cutter.rows_of(input)):
+    if more.keys() - {"dtype"} or not (found := cutter.owners.of(input)):
         return NotImplemented
     dims = [d % input.ndim for d in ([dim] if isinstance(dim, int) else dim or range(input.ndim))]
     if found[0] not in dims:
@@ -355,7 +366,7 @@ def _loss(func: Func, cutter: Cutter, input: Tensor, target: Tensor, **options: 
     reduction, weight = options["reduction"], options.get("weight")
     is_legacy = options.get("size_average") is not None or options.get("reduce") is not None
     has_odd_mean = weight is not None and func in (F.mse_loss, F.l1_loss, F.huber_loss)
-    if reduction not in ("mean", "sum") or is_legacy or has_odd_mean or not cutter.rows_of(input):
+    if reduction not in ("mean", "sum") or is_legacy or has_odd_mean or not cutter.owners.of(input):
         return NotImplemented
     losses = func(input, target, **options | {"reduction": "none"})
     dims = list(range(losses.ndim))

@@ -16,6 +16,9 @@ from fgrad._torch.calls import Args, Kwargs, tensors_in
 from fgrad.errors import users_line
 
 _LABEL = "fgrad_rows"
+# Numbers of nodes, edges or graphs, as in `edge_index`. The union counts them from another start.
+_POSITION = "fgrad_position"
+ONE_ROW = -1  # as an axis. vmap takes out a row to learn its dtype, but nothing may be computed from it.
 
 
 class Inseparable(Exception):
@@ -24,7 +27,7 @@ class Inseparable(Exception):
 
 @dataclass(eq=False)
 class Rows:
-    """The example of each row. A row of constants, such as a self-loop's, has -1 until an example uses it."""
+    """The example of each row. A row of constants has -1 until an example uses it."""
 
     owners: Tensor
     tracker: Owners
@@ -35,27 +38,35 @@ class Rows:
     def __bool__(self) -> bool:
         return True
 
+    def __deepcopy__(self, memo: object) -> Rows:
+        """A tensor's copy keeps its label."""
+        return self
+
 
 class Label(NamedTuple):
-    """The rows lie along `axis`. Without one, the whole tensor belongs to the one owner."""
+    """The rows lie along `axis`."""
 
-    axis: int | None
+    axis: int
     rows: Rows
 
 
 class Owners:
-    """A handler for `Dispatching`. Tensors without a label depend on no example's values."""
+    """A handler for `Dispatching`. Tensors without a label depend on no example."""
 
     def __init__(self, size: int, device: torch.device) -> None:
         self.size, self.device = size, device
         self.each = Rows(torch.arange(size, device=device), self)
         self.failure: str | None = None  # kept, since the user's code may swallow the error
-        self.is_paused = False
+        self.is_paused = self.is_over = False
+        self.is_watched = False  # whether a call of torch from Python is running
         self._links: list[tuple[Rows, Rows, Tensor | None]] = []
         self._filled: dict[int, Tensor] = {}  # by their memory: constants that examples were written into
 
-    def label(self, tensor: Tensor, axis: int | None, rows: Rows) -> None:
-        vars(tensor)[_LABEL] = Label(axis, rows)
+    def label(self, tensor: Tensor, axis: int, rows: Rows, is_position: bool = False) -> None:
+        vars(tensor).update({_LABEL: Label(axis, rows), _POSITION: is_position})
+
+    def is_position(self, value: Any) -> bool:
+        return bool(self.of(value) and vars(_torch.raw(value))[_POSITION])
 
     def of(self, value: Any) -> Label | None:
         label: Label | None = vars(_torch.raw(value)).get(_LABEL) if isinstance(value, Tensor) else None
@@ -67,6 +78,18 @@ class Owners:
 
     def new(self, count: int) -> Rows:
         return Rows(torch.full((count,), -1, device=self.device), self)
+
+    def repeated(self, counts: Tensor) -> Rows:
+        return Rows(self.each.owners.repeat_interleave(counts.to(self.device)), self)
+
+    def counts(self, rows: Rows) -> Tensor:
+        """How many of the rows each example has."""
+        with _torch.functions_unwatched():
+            self.settle()
+            counts = torch.bincount(rows.owners + 1, minlength=self.size + 1)
+            if counts[0]:
+                self.fail(f"it counts rows that belong to no graph at {users_line()}")
+            return counts[1:]
 
     def link(self, first: Rows, second: Rows, index: Tensor | None = None) -> None:
         """Row `k` of `first` must have the owner of row `index[k]` of `second`."""
@@ -107,22 +130,36 @@ class Owners:
         name, is_pointwise = dispatch.kind_of(operator)
         if not any(labels) or name in _CONSTANTS:
             return result
+        if not self.is_watched:
+            self.fail(f"it runs compiled code, which may use the size of a graph, at {users_line()}")
         outputs = tensors_in([result])
-        first, *others = filter(None, labels)
         found: Label | None = None
-        if outputs and all(t.layout == torch.strided for t in (*given, *outputs)):
-            if first.axis is None and all(other == first for other in others):
-                found = first
-            elif rule := RULES.get(name, _aligned if is_pointwise else None):
-                found = rule(self, outputs[0], dispatch.named_arguments(operator, args, kwargs))
+        rule = RULES.get(name, _aligned if is_pointwise else None)
+        is_plain = all(t.layout == torch.strided for t in (*given, *outputs))
+        if rule and outputs and is_plain and all(label.axis != ONE_ROW for label in labels if label):
+            named = dispatch.named_arguments(operator, args, kwargs)
+            found = rule(self, outputs[0], named)
         if found is None:
             what = f"its `{name}` may mix graphs" if outputs else "it reads a graph's value in Python"
             self.fail(f"{what} at {users_line()}")
+        is_position = any(map(self.is_position, given)) and self._gives_positions(name, named, outputs[0])
         for output in outputs:
             if any(output is t and label is None for t, label in zip(given, labels, strict=True)):
                 self._filled[_torch.storage_key(output)] = output
-            self.label(output, *found)
+            self.label(output, *found, is_position)
         return result
+
+    def _gives_positions(self, name: str, given: dict[str, Any], output: Tensor) -> bool:
+        """Positions may be moved, compared with each other, and used as indices of rows."""
+        if name.endswith("_like"):
+            return False
+        values = tensors_in(value for key, value in given.items() if key not in ("index", "indices"))
+        kinds = set(map(self.is_position, [*values, given.get("other", values[0])]))
+        if True not in kinds:
+            return False
+        if kinds != {True} or not (name in _COMPARISONS or (name in _MOVES and output.dtype in _INDICES)):
+            self.fail(f"it computes with the numbers of nodes or graphs at {users_line()}")
+        return name in _MOVES
 
     def joined(self, labels: Sequence[Label | None]) -> Label | None:
         """The one label of tensors that lie side by side."""
@@ -131,14 +168,41 @@ class Owners:
             return None
         for other in others:
             self.link(first.rows, other.rows)
-        return None if first.axis is None else first
+        return first
 
 
 # (owners, the first output, the arguments by name) -> the label of the outputs, or None if they may mix.
 Rule = Callable[[Owners, Tensor, dict[str, Any]], Label | None]
 RULES: dict[str, Rule] = {}
-_CONSTANTS = frozenset(
-    name for kind in ("zeros", "ones", "full", "empty") for name in (f"new_{kind}", f"{kind}_like")
+_CONSTANTS = frozenset(["new_zeros", "new_ones", "new_full", "new_empty"])
+_INDICES = (torch.int32, torch.int64)
+_COMPARISONS = frozenset(["eq", "ne", "lt", "le", "gt", "ge"])
+_MOVES = frozenset(
+    [
+        "_to_copy",
+        "clone",
+        "detach",
+        "alias",
+        "expand",
+        "repeat",
+        "view",
+        "_unsafe_view",
+        "squeeze",
+        "unsqueeze",
+        "t",
+        "transpose",
+        "permute",
+        "select",
+        "slice",
+        "split",
+        "split_with_sizes",
+        "unbind",
+        "flip",
+        "cat",
+        "stack",
+        "index",
+        "index_select",
+    ]
 )
 
 
@@ -154,7 +218,7 @@ def _only(owners: Owners, given: dict[str, Any]) -> tuple[Tensor, int, Rows] | N
     """The first argument with its axis and rows, unless another has a label too."""
     first, *others = tensors_in(given.values())
     label = owners.of(first)
-    if label is None or label.axis is None or any(map(owners.of, others)):
+    if label is None or any(map(owners.of, others)):
         return None
     return first, label.axis, label.rows
 
@@ -162,15 +226,15 @@ def _only(owners: Owners, given: dict[str, Any]) -> tuple[Tensor, int, Rows] | N
 @_rule(
     "_to_copy clone detach alias copy expand fill masked_fill where leaky_relu elu celu gelu silu mish "
     "repeat softplus hardtanh hardswish log_sigmoid_forward _prelu_kernel mse_loss smooth_l1_loss huber_loss "
-    "binary_cross_entropy binary_cross_entropy_with_logits"
+    "binary_cross_entropy binary_cross_entropy_with_logits zeros_like ones_like full_like empty_like"
 )
 def _aligned(owners: Owners, output: Tensor, given: dict[str, Any]) -> Label | None:
     """Entry by entry, with broadcasting."""
     labels = []
     for tensor in tensors_in(given.values()):
         if label := owners.of(tensor):
-            axis = -1 if label.axis is None else label.axis + output.ndim - tensor.ndim
-            if axis < 0 or output.shape[axis] != len(label.rows):
+            axis = label.axis + output.ndim - tensor.ndim
+            if output.shape[axis] != len(label.rows):
                 return None
             labels.append(Label(axis, label.rows))
     return owners.joined(labels)
@@ -209,23 +273,19 @@ def _permuted(owners: Owners, output: Tensor, given: dict[str, Any]) -> Label | 
 
 @_rule(
     "select slice split split_with_sizes unbind sum mean amax amin max min argmax argmin any all var prod "
-    "logsumexp linalg_vector_norm cumsum _softmax _log_softmax sort topk"
+    "logsumexp linalg_vector_norm cumsum _softmax _log_softmax sort topk flip"
 )
 def _along(owners: Owners, output: Tensor, given: dict[str, Any]) -> Label | None:
     """Along other axes than that of the rows."""
-    if not (found := _only(owners, given)) or given.get("dim") in (None, []):
+    along = given.get("dim", given.get("dims"))
+    if not (found := _only(owners, given)) or along in (None, []):
         return None
     tensor, axis, rows = found
-    dims = [dim % tensor.ndim for dim in (given["dim"] if isinstance(given["dim"], list) else [given["dim"]])]
-    if axis in dims and "step" in given:  # a slice
-        places = torch.arange(len(rows))[given["start"] : given["end"] : given["step"]]
-        owners.link(part := owners.new(len(places)), rows, places)
-        return Label(axis, part)
-    if axis in dims and "index" in given:  # one row
-        owners.settle()
-        owner = rows.owners[given["index"]]
-        return Label(None, Rows(owner[None], owners)) if owner >= 0 else None
-    if axis in dims:
+    dims = [dim % tensor.ndim for dim in (along if isinstance(along, list) else [along])]
+    is_whole = given.get("step") == 1 and not given["start"] and (given["end"] or 2**62) >= 2**62
+    if axis in dims and "index" in given:
+        return Label(ONE_ROW, rows)
+    if axis in dims and not (is_whole and output.shape == tensor.shape):
         return None
     return Label(axis - (sum(dim < axis for dim in dims) if output.ndim < tensor.ndim else 0), rows)
 
@@ -248,21 +308,15 @@ def _concatenated(owners: Owners, output: Tensor, given: dict[str, Any]) -> Labe
     dim, parts = given["dim"] % output.ndim, given["tensors"]
     labels = list(map(owners.of, parts))
     is_stack = all(part.ndim < output.ndim for part in parts)
-    if any(label and label.axis not in (None, -1 if is_stack else dim) for label in labels):
+    if any(label and (is_stack or label.axis != dim) for label in labels):
         label = owners.joined(labels)
-        if label is None or label.axis is None:
-            return None
-        return Label(label.axis + (is_stack and dim <= label.axis), label.rows)
-    sizes = [1 if is_stack else part.shape[dim] if part.ndim == output.ndim else 0 for part in parts]
-    if all(label and label.axis is None for label in labels):
-        each = torch.cat([label.rows.owners for label in labels if label])
-        return Label(dim, Rows(each.repeat_interleave(torch.tensor(sizes, device=each.device)), owners))
-    rows = owners.new(output.shape[dim])
-    for label, places in zip(labels, torch.arange(len(rows)).split(sizes), strict=True):
-        if label and label.axis is None:
-            return None
-        if label:
-            owners.link(label.rows, rows, places)
+        return label and Label(label.axis + (is_stack and dim <= label.axis), label.rows)
+    if any(label is None and part.numel() for label, part in zip(labels, parts, strict=True)):
+        return None  # each graph alone would get those rows
+    each = [label.rows for label in labels if label]
+    rows = Rows(torch.cat([part.owners for part in each]), owners)
+    for part, places in zip(each, torch.arange(len(rows)).split(list(map(len, each))), strict=True):
+        owners.link(part, rows, places)
     return Label(dim, rows)
 
 
@@ -278,23 +332,22 @@ def _is_mask(index: Tensor) -> bool:
     return index.dtype in (torch.bool, torch.uint8)
 
 
-def _indexed(owners: Owners, index: Tensor) -> tuple[Tensor, Rows | None]:
+def _indexed(owners: Owners, index: Tensor) -> tuple[Tensor, Rows]:
     """The positions that an index or a mask names, and whose they are."""
     label = owners.of(index)
-    if label and label.axis is None:
-        owners.fail(f"it picks from all graphs by an index of one at {users_line()}")
-    if not _is_mask(index):
-        return index, label.rows if label else None
-    places = index.nonzero()[:, 0]
     if label is None:
-        return places, None
+        owners.fail(f"it picks rows by an index that is the same for all graphs at {users_line()}")
+    if not _is_mask(index):
+        return index, label.rows
+    places = index.nonzero()[:, 0]
     owners.link(rows := owners.new(len(places)), label.rows, places)
     return places, rows
 
 
 @_rule("embedding")
 def _looked_up(owners: Owners, output: Tensor, given: dict[str, Any]) -> Label | None:
-    return None if owners.of(given["weight"]) else owners.of(given["indices"])
+    ids = given["indices"]
+    return None if owners.of(given["weight"]) or owners.is_position(ids) else owners.of(ids)
 
 
 @_rule("index_select index")
@@ -305,9 +358,10 @@ def _picked(owners: Owners, output: Tensor, given: dict[str, Any]) -> Label | No
     if source and source.axis != dim:
         return None if owners.of(index) else source
     places, rows = _indexed(owners, index)
-    rows = owners.new(len(places)) if rows is None else rows
     if source:
         owners.link(rows, source.rows, places)
+    elif owners.is_position(index):
+        return None
     return Label(dim, rows)
 
 
@@ -319,9 +373,9 @@ def _scattered(owners: Owners, output: Tensor, given: dict[str, Any]) -> Label |
         dim = given["dim"] % index.ndim
         others = [axis for axis in range(index.ndim) if axis != dim]
         label = owners.of(index)
-        if any(index.stride(a) and index.shape[a] > 1 for a in others) or (label and label.axis != dim):
+        if any(index.stride(a) and index.shape[a] > 1 for a in others) or not label or label.axis != dim:
             return None
-        places, rows = index.as_strided([index.shape[dim]], [index.stride(dim)]), label and label.rows
+        places, rows = index.as_strided([index.shape[dim]], [index.stride(dim)]), label.rows
     elif found := _one_index(given):
         dim, (places, rows) = found[0], _indexed(owners, found[1])
     else:
@@ -329,6 +383,8 @@ def _scattered(owners: Owners, output: Tensor, given: dict[str, Any]) -> Label |
     if any(label and label.axis != dim for label in (target, sent)):
         return None
     if sent and (values.ndim != output.ndim or len(sent.rows) != len(places)):
+        return None
+    if not (target or any(map(owners.is_position, tensors_in([index, given.get("indices")])))):
         return None
     result = target or Label(dim, owners.new(output.shape[dim]))
     for entries in rows, sent and sent.rows:

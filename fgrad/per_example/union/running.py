@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import collections
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -23,8 +22,9 @@ from fgrad.errors import is_out_of_memory, users_line
 from fgrad.per_example import graphs
 from fgrad.per_example.backward import UNUSED, Route
 from fgrad.per_example.examples import Examples
-from fgrad.per_example.union.cutting import Cutter, Numbers, Segments
+from fgrad.per_example.union.cutting import Cutter, Segments
 from fgrad.per_example.union.owners import Inseparable, Owners, Rows
+from fgrad.per_example.union.sizes import Size
 from fgrad.transforms.reverse import Reverse
 from fgrad.tree.core import Tree
 
@@ -33,7 +33,6 @@ _LARGEST = 2**14  # values in a graph. Beyond that Python's share is small, and 
 
 Evaluate = Callable[[Sequence[Tensor], Sequence[Any]], tuple[Any, Tree]]
 Alone = Callable[[int], tuple[Tensor, Tree, list[Tensor | None]]]
-Used = list[tuple[complex, bool]]  # the numbers in a union's arithmetic, and whether the result was the loss
 
 
 class Separated(NamedTuple):
@@ -55,59 +54,57 @@ def separated(
     is_full = all(tensor.dtype in (torch.float32, torch.float64) for tensor in params)
     if not is_full or _torch.autocast_is_on() or len({tensor.device for tensor in params}) != 1:
         return "graphs run together only in float32 or float64, on one device"
-    reasons = []
-    for joins_lists in (False, True) if any(map(graphs.is_list, examples.columns)) else (False,):
-        owners = Owners(len(indices), params[0].device)
-        try:
-            with torch.inference_mode(False):
-                union = examples.for_union(indices)
-                if sum(graphs.count_values(leaf) for leaf, _ in union.leaves) > _LARGEST * len(indices):
-                    return None
-                batch, sizes = _labelled(union, owners, joins_lists)
-                found, used = _cut(evaluate, params, batch, owners)
-                with muted():
-                    chosen = {row: indices[row] for row in _extremes(sizes, len(indices))}
-                    return _checked(found, used, alone, chosen)
-        except Exception as error:  # the loop raises it again, if it is the user's
-            if is_out_of_memory(error):
-                raise
-            reason = str(error) if isinstance(error, Inseparable) else f"it fails at {users_line(error)}"
-            reasons.append(owners.failure or reason)
-    return f"the graphs cannot run as one batch: {', or '.join(dict.fromkeys(reasons))}"
+    owners = Owners(len(indices), params[0].device)
+    try:
+        with torch.inference_mode(False):
+            union = examples.for_union(indices)
+            if sum(graphs.count_values(leaf) for leaf, _ in union.leaves) > _LARGEST * len(indices):
+                return None
+            batch, sizes = _labelled(union, owners)
+            found = _cut(evaluate, params, batch, owners)
+            owners.is_over = True
+            with muted():
+                return _checked(found, alone, {row: indices[row] for row in _samples(sizes)})
+    except Exception as error:  # the loop raises it again, if it is the user's
+        if is_out_of_memory(error):
+            raise
+        reason = str(error) if isinstance(error, Inseparable) else f"it fails at {users_line(error)}"
+        return f"the graphs cannot run as one batch: {owners.failure or reason}"
+    finally:
+        owners.is_over = True
 
 
-def _labelled(batch: graphs.Union, owners: Owners, joins_lists: bool) -> tuple[Any, list[Tensor]]:
-    """The arguments of the loss, and how many rows each example has in each of their tensors."""
-    sizes: list[Tensor] = []
+def _labelled(batch: graphs.Union, owners: Owners) -> tuple[Any, list[tuple[int, ...]]]:
+    """The arguments of the loss, and how many rows of each kind each example has in them."""
     known: dict[tuple[int, ...], Rows] = {(1,) * owners.size: owners.each}
+
+    def rows_of(counts: Tensor) -> Rows:
+        if (key := tuple(counts.tolist())) not in known:
+            known[key] = owners.repeated(counts)
+        return known[key]
+
+    def label_graphs(union: Any) -> Any:
+        for tensor, dim, counts, is_position in graphs.parts(union):
+            rows = owners.new(len(tensor)) if counts is None else rows_of(counts)
+            owners.label(tensor, dim, rows, is_position)
+        graphs.replace_counts(union, lambda counts: Size(owners, int(counts.sum()), rows_of(counts)))
+        return graphs.without_lists(union, _unread(owners))
 
     def label(leaf: Any, axis: int | None) -> Any:
         if axis is None:
             return leaf.clone() if isinstance(leaf, Tensor) else leaf
         if isinstance(leaf, Tensor):
             owners.label(leaf := leaf.clone(), axis, owners.each)
-        elif graphs.is_list(leaf) and joins_lists:  # for a loss that takes them one by one
-            return [label(graphs.collated(leaf), 0)]
-        elif graphs.is_list(leaf):
-            shapes = []
-            for number, graph in enumerate(leaf):
-                rows, tensors = Rows(owners.each.owners[number : number + 1], owners), graphs.tensors(graph)
-                shapes.append([tensor.numel() for tensor in tensors])
-                for tensor in tensors:
-                    owners.label(tensor, None, rows)
-            sizes.extend(torch.tensor(shapes).T)
+        elif graphs.is_list(leaf):  # of length 1, as in the loop
+            return [label_graphs(graphs.collated(leaf))]
         elif graphs.is_batch(leaf):
-            leaf = graphs.without_lists(leaf.clone(), _unread(owners))
-            for tensor, dim, counts in graphs.layout(leaf):
-                if (key := tuple(counts.tolist())) not in known:
-                    known[key] = Rows(owners.each.owners.repeat_interleave(counts.to(owners.device)), owners)
-                    sizes.append(counts)
-                owners.label(tensor, dim, known[key])
+            return label_graphs(leaf)
         elif isinstance(leaf, list | tuple):
             return _unread(owners)
         return leaf
 
-    return batch.rebuild([label(*pair) for pair in batch.leaves]), sizes
+    labelled = batch.rebuild([label(*pair) for pair in batch.leaves])
+    return labelled, list(zip(*known, strict=True))
 
 
 def _unread(owners: Owners) -> object:
@@ -120,39 +117,32 @@ def _unread(owners: Owners) -> object:
     return type("Unread", (), dict.fromkeys(methods, read) | {"__hash__": object.__hash__})()
 
 
-def _extremes(sizes: list[Tensor], size: int) -> list[int]:
-    """The graphs to check: those with the fewest and most rows of each kind, and two at least.
+def _samples(sizes: list[tuple[int, ...]]) -> list[int]:
+    """The graphs to check. Sizes of 0 and 1 change what `squeeze` and broadcasting do, so one of each sort.
 
-    No kernel shows what Python does with a size. The last of equals is taken, since only the first graph's
-    node numbers are the same in the union.
+    The last is taken, since the union numbers the nodes of the first graph as they are alone.
     """
-    last = size - 1
-    varying = [counts.flip(0) for counts in sizes if counts.min() < counts.max()]
-    chosen: set[int] = set()
-    for counts in varying:
-        for extreme in counts.min(), counts.max():
-            rows = [last - row for row in (counts == extreme).nonzero()[:, 0].tolist()]
-            chosen.update(rows[:1] if chosen.isdisjoint(rows) else ())
-    return sorted(chosen or {last // 2, last})
+    return list({tuple(min(n, 2) for n in counts): row for row, counts in enumerate(sizes)}.values())
 
 
-def _cut(evaluate: Evaluate, params: Sequence[Tensor], batch: Any, owners: Owners) -> tuple[Separated, Used]:
+def _cut(evaluate: Evaluate, params: Sequence[Tensor], batch: Any, owners: Owners) -> Separated:
     with Reverse() as scope:
         tracked = [scope.track(tensor) for tensor in params]
         watcher, cutter = Watcher(tracked, EMPTY, Keys()), Cutter(owners, scope)
         if scope.keeps_graph:
             owners.fail("the result will be differentiated again")
 
-        def run() -> tuple[Tensor, Tree, Used]:
+        def run() -> tuple[Tensor, Tree]:
             with dispatch.Dispatching(owners), cutter.levels:
                 loss, aux = cutter.around(lambda: evaluate(tracked, batch))
-                used = [(number, result == id(loss)) for number, result in cutter.numbers]
-                return cutter.stacked(loss), map_tensor_leaves(cutter.stacked, aux), used
+                owners.is_watched = True
+                aux = tree.map(lambda leaf: leaf.agreed(leaf.each()) if type(leaf) is Size else leaf, aux)
+                return cutter.stacked(loss), map_tensor_leaves(cutter.stacked, aux)
 
         result = watcher.run(run)
         if owners.failure or isinstance(result, Outcome):
             owners.fail("it writes to a parameter")
-        loss, aux, used = result
+        loss, aux = result
         if watcher.backward_code or any(_torch.version(t) != version for t, version in cutter.inputs):
             owners.fail("it has a hook or an autograd.Function, or overwrites a layer's input")
         if scope.inspect([loss, *tensor_leaves(aux)], watcher) or scope.keeps_graph:
@@ -160,7 +150,8 @@ def _cut(evaluate: Evaluate, params: Sequence[Tensor], batch: Any, owners: Owner
         owners.settle()
         for tensor in loss, *filter(owners.of, tensor_leaves(aux)):
             label = owners.of(tensor)
-            if not (label and label.axis == 0 and torch.equal(label.rows.owners, owners.each.owners)):
+            is_each = label and label.axis == 0 and torch.equal(label.rows.owners, owners.each.owners)
+            if not is_each or owners.is_position(tensor):
                 owners.fail("the loss or its aux is not one value for each graph")
         grads = scope.gradients(loss.sum(), [*tracked, *(record.edge for record in cutter.records)])
         if any(g is not None for g in grads[: len(tracked)]):
@@ -169,7 +160,7 @@ def _cut(evaluate: Evaluate, params: Sequence[Tensor], batch: Any, owners: Owner
     specs = [TensorSpec(tuple(t.shape), t.dtype, t.device) for t in params]
     leaves = [LeafGrads.of(spec, owners.size, own) for spec, own in zip(specs, found, strict=True)]
     aux = map_tensor_leaves(lambda tensor: tensor.detach().clone(), aux)
-    return Separated(loss.detach().reshape(owners.size), aux, leaves, routes), used
+    return Separated(loss.detach().reshape(owners.size), aux, leaves, routes)
 
 
 def _terms(
@@ -207,24 +198,14 @@ def _terms(
     return found, routes
 
 
-def _checked(found: Separated, used: Used, alone: Alone, chosen: dict[int, int]) -> Separated:
+def _checked(found: Separated, alone: Alone, chosen: dict[int, int]) -> Separated:
     """The result, if it is the loop's on some examples. `chosen` has their rows, and their indices."""
-    size, numbers = len(found.loss), Numbers()
-    (first, index), *others = chosen.items()
-    truths = {first: numbers.around(lambda: alone(index))} | {row: alone(index) for row, index in others}
-    # A size may scale a term that is zero for the examples that are checked.
-    stray = collections.Counter(number for number, _ in used) - numbers.counts
-    if stray.total() == 1 and used[-1] in ((size, True), (1 / size, True)) and used[-1][0] in stray:
-        # A sum, divided by the number of graphs.
-        leaves = [leaf.scaled(torch.full((size,), size)) for leaf in found.leaves]
-        found = found._replace(loss=found.loss * size, leaves=leaves)
-    elif stray:
-        raise Inseparable(f"it computes with the number {next(iter(stray))}, which depends on the batch")
+    size, truths = len(found.loss), {row: alone(index) for row, index in chosen.items()}
 
     def stacked(ours: Any, theirs: Any) -> Any:
         return ours.reshape(size, *theirs.shape) if isinstance(ours, Tensor) else ours
 
-    found = found._replace(aux=tree.map(stacked, found.aux, truths[first][1]))
+    found = found._replace(aux=tree.map(stacked, found.aux, truths[min(truths)][1]))
     if not all(_agrees(found, row, *truth) for row, truth in truths.items()):
         raise Inseparable("a graph's loss or gradient in the batch is not what it is alone")
     return found
