@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -51,9 +52,10 @@ def own(column: Any) -> Any:
 
 
 def count_values(value: Any) -> int:
-    """In a batch or a list of graphs. Anything else has none."""
-    held = value if is_list(value) else [value] if is_batch(value) else []
-    return sum(tensor.numel() for graph in held for tensor in tensors(graph))
+    """In a column of graphs, on average for each. Anything else has none."""
+    held = [value.batch] if isinstance(value, Graphs) else value if is_list(value) else []
+    count = value.batch.num_graphs if isinstance(value, Graphs) else len(held)
+    return sum(tensor.numel() for graph in held for tensor in tensors(graph)) // max(count, 1)
 
 
 def _slices(batch: Any) -> Iterator[tuple[Any, dict[str, Any]]]:
@@ -101,10 +103,11 @@ def replace_counts(batch: Any, by: Callable[[Tensor], Any]) -> None:
     batch._num_graphs = by(torch.ones(batch.num_graphs, dtype=torch.int64))
 
 
-def without_lists(batch: Any, stand_in: Any) -> Any:
+def only_plain_tensors(batch: Any, stand_in: Any) -> Any:
+    """With the stand-in for each other attribute: a list, a dict, or a tensor that holds its own sizes."""
     for store, slices in _slices(batch):
         for name in slices:
-            if isinstance(store.get(name), list):
+            if name in store and (type(store[name]) is not Tensor or store[name].layout != torch.strided):
                 store[name] = stand_in
     return batch
 
@@ -113,7 +116,7 @@ class Graphs(Sequence[Any]):
     """Some of the graphs of a `Batch`. They are taken out only if they are needed apart."""
 
     def __init__(self, batch: Any, indices: Indices | None = None) -> None:
-        self._batch, self._indices = batch, range(batch.num_graphs) if indices is None else indices
+        self.batch, self._indices = batch, range(batch.num_graphs) if indices is None else indices
         if indices is None:
             list(layout(batch))  # checks it
             if added := list(self._added()):
@@ -121,9 +124,17 @@ class Graphs(Sequence[Any]):
                     f'"{added[0]}" was set after this Batch was made, so it cannot be split by graph. Set it '
                     "on the graphs, or pass it as an argument of its own."
                 )
+            # `get_example` fails on a type of node that has nothing but `num_nodes`.
+            bare: dict[Any, Any] = {
+                store._key: {} for store, slices in _slices(batch) if store._key and not slices
+            }
+            if bare:
+                self.batch = copy.copy(batch)
+                self.batch._slice_dict = batch._slice_dict | bare
+                self.batch._inc_dict = batch._inc_dict | bare
 
     def _added(self) -> Iterable[str]:
-        for store, slices in _slices(self._batch):
+        for store, slices in _slices(self.batch):
             for name, value in store.items():
                 if isinstance(value, Tensor) and name not in slices and not name.endswith(("batch", "ptr")):
                     yield name
@@ -132,18 +143,18 @@ class Graphs(Sequence[Any]):
         return len(self._indices)
 
     def __getitem__(self, index: Any) -> Any:
-        return self._batch.get_example(self._indices[index])
+        return self.batch.get_example(self._indices[index])
 
     def pick(self, indices: Indices) -> Graphs:
-        return Graphs(self._batch, [self._indices[index] for index in indices])
+        return Graphs(self.batch, [self._indices[index] for index in indices])
 
     def collated(self) -> Any:
         """A `Batch` of its own, to which the loss may write."""
-        if list(self._indices) == list(range(self._batch.num_graphs)):
-            return self._batch.clone()
+        if list(self._indices) == list(range(self.batch.num_graphs)):
+            return self.batch.clone()
         followed = [
             name.removesuffix("_batch")
-            for store, slices in _slices(self._batch)
+            for store, slices in _slices(self.batch)
             for name in store
             if name.endswith("_batch") and name not in slices
         ]

@@ -29,6 +29,7 @@ def graph(nodes, number):
         edge_attr=torch.rand(edges.shape[1], W),
         kind=torch.randint(5, (nodes,)),
         y=torch.tensor([number % 3]),
+        more={"x": torch.zeros(nodes)},
         name="odd" if number == 4 else "plain",
     )
 
@@ -67,7 +68,8 @@ class Handwritten(layers.MessagePassing):
     def forward(self, x, edges):
         edges, _ = add_self_loops(edges, num_nodes=x.size(0))
         x = x.view(x.size(0) * 3, -1).softmax(-1).reshape(x.shape) / x.size(-1) ** 0.5
-        assert x.size(0) > 0 and isinstance(x.size(0), int)
+        assert x.size(0) > 0
+        assert isinstance(x.size(0), int)
         return self.propagate(edges, x=x / degree(edges[1], x.shape[0])[:, None], size=(x.size(0),) * 2)
 
 
@@ -211,6 +213,7 @@ def test_two_kinds_of_node():
     def pair(n):
         g = HeteroData()
         g["a"].x, g["b"].x = torch.randn(n, W), torch.randn(n + 1, W)
+        g["featureless"].num_nodes = n
         g["a", "b"].edge_index = torch.randint(n, (2, n))
         return g
 
@@ -277,6 +280,7 @@ BY_SIZE = {
     "numel": lambda g: g.x.numel() == 6 * W,
     "a copy": lambda g: len(copy.deepcopy(g).x) == 6,
     "data": lambda g: len(g.x.data) == 6,
+    "a dict": lambda g: len(g.more["x"]) == 6,
     "a shape": lambda g: g.x.shape == (6, W),
     "a stride": lambda g: g.x.T.contiguous().stride(0) == 6,
     "ptr": lambda g: g.ptr[1] == 6,

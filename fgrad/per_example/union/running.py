@@ -54,13 +54,12 @@ def separated(
     is_full = all(tensor.dtype in (torch.float32, torch.float64) for tensor in params)
     if not is_full or _torch.autocast_is_on() or len({tensor.device for tensor in params}) != 1:
         return "graphs run together only in float32 or float64, on one device"
+    if sum(map(graphs.count_values, examples.columns)) > _LARGEST:
+        return None
     owners = Owners(len(indices), params[0].device)
     try:
         with torch.inference_mode(False):
-            union = examples.for_union(indices)
-            if sum(graphs.count_values(leaf) for leaf, _ in union.leaves) > _LARGEST * len(indices):
-                return None
-            batch, sizes = _labelled(union, owners)
+            batch, sizes = _labelled(examples.for_union(indices), owners)
             found = _cut(evaluate, params, batch, owners)
             owners.is_over = True
             with muted():
@@ -88,7 +87,7 @@ def _labelled(batch: graphs.Union, owners: Owners) -> tuple[Any, list[tuple[int,
             rows = owners.new(len(tensor)) if counts is None else rows_of(counts)
             owners.label(tensor, dim, rows, is_position)
         graphs.replace_counts(union, lambda counts: Size(owners, int(counts.sum()), rows_of(counts)))
-        return graphs.without_lists(union, _unread(owners))
+        return graphs.only_plain_tensors(union, _unread(owners))
 
     def label(leaf: Any, axis: int | None) -> Any:
         if axis is None:
@@ -111,7 +110,7 @@ def _unread(owners: Owners) -> object:
     """Stands in for a list with a plain value for each graph, by which Python could treat them apart."""
 
     def read(*_: Any) -> Any:
-        owners.fail(f"it reads a list with a value for each graph at {users_line()}")
+        owners.fail(f"it reads a list or dict with a value for each graph at {users_line()}")
 
     methods = ("__getitem__", "__iter__", "__contains__", "__len__", "__eq__", "__repr__")
     return type("Unread", (), dict.fromkeys(methods, read) | {"__hash__": object.__hash__})()

@@ -16,7 +16,7 @@ from fgrad._torch.frames import module_of
 from fgrad.errors import users_line
 from fgrad.per_example.union.owners import ONE_ROW, Owners, Rows
 
-# Read line by line: these use sizes only for shapes, to check arguments, and to skip empty tensors.
+# These use sizes only for shapes, to check arguments, and to skip empty tensors.
 _AUDITED = tuple(
     f"torch_geometric.{name}."
     for name in [
@@ -149,7 +149,7 @@ def read(owners: Owners, func: Func, args: Args, kwargs: Kwargs) -> Any:
     if func in _COUNTS:
         return size * (result // len(rows) if len(rows) else size.agreed(size.each()))
     if isinstance(result, torch.Size):
-        return torch.Size([*result[:axis], size, *result[axis + 1 :]])
+        return torch.Size([*result[:axis], size, *result[axis + 1 :]])  # type: ignore[list-item]
     dim = 0 if func is Tensor.__len__ else kwargs.get("dim", args[-1])
     if dim % tensor.ndim != axis:
         return result
