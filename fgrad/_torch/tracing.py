@@ -98,7 +98,7 @@ class _GraphBuilder:
 
     def _constant(self, value: Any) -> torch.fx.Node:
         if isinstance(value, Tensor) and value._is_zerotensor():  # a missing tangent, which has no memory
-            options = {"dtype": value.dtype, "device": value.device}
+            options: dict[str, Any] = {"dtype": value.dtype, "device": value.device}
             return self.graph.create_node("call_function", aten.zeros.default, (list(value.shape),), options)
         name = f"_constant_{len(self.constants)}"
         self.constants[name] = value
