@@ -38,6 +38,8 @@ class Plan:
 
     # Under jit: the calls of loops and branches that must run in plain Python.
     unrolled: frozenset[Hashable] = frozenset()
+    # Under jit: it needs the values behind a loop, so the trace must take the loop's steps.
+    runs_loops: bool = False
     # Under jit: its highest bit says how often to double the steps that a `while_loop` has room for.
     more_steps: int = 0
 

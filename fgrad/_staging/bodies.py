@@ -17,7 +17,6 @@ from fgrad._core.plan import Plan
 from fgrad._core.trees import has_gradient
 from fgrad._core.watcher import Outcome, Restart, running
 from fgrad._staging.captured import constants_of, lift
-from fgrad._staging.loops.operator import steps_skipped
 from fgrad._staging.loops.schedule import CompiledLoop
 from fgrad._staging.prints import drop_void_prints
 from fgrad._staging.tracing import GiveUp, Reads, Tracer, tracers
@@ -100,7 +99,6 @@ def _apart() -> Iterator[None]:
         _torch.forward_mode(True),
         without_autocast(),
         torch.enable_grad(),
-        steps_skipped(),
     ):
         running.watchers, running.is_in_reverse, running.function = [], False, None
         try:

@@ -14,7 +14,7 @@ from fgrad._core.driver import copies, until_done
 from fgrad._core.output import Line, unheard
 from fgrad._core.plan import Plan
 from fgrad._core.trees import Layout, tensor_leaves
-from fgrad._core.watcher import Outcome
+from fgrad._core.watcher import Outcome, Restart
 from fgrad._objects.dependencies import Dependencies
 from fgrad._objects.guards import Guard
 from fgrad._objects.parts import reachable_tensors
@@ -150,6 +150,8 @@ class _Recording:
     def _judged(self, graph: torch.fx.GraphModule, run: _Run) -> Trace | Uncompiled | Changing | Outcome:
         if isinstance(run.result, Outcome):
             return Uncompiled(run.result.reason) if isinstance(run.result, GiveUp) else run.result
+        if run.changes and run.tracer.has_blanks:
+            return Restart(Plan(runs_loops=True))
         if run.changes:
             # The trace was a real call, unless stand-ins for the arguments may have been stored.
             is_real = not self._floats and not any(tensor.requires_grad for tensor in self._inputs)

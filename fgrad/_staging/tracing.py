@@ -36,7 +36,7 @@ from fgrad._torch.calls import (
     spellings,
     tensors_in,
 )
-from fgrad.errors import users_line
+from fgrad.errors import is_out_of_memory, summary, users_line
 
 aten = torch.ops.aten
 
@@ -92,15 +92,26 @@ class Tracer(Watcher):
     def give_up(self, what: str) -> NoReturn:
         self.abandon(GiveUp(f"the code at {users_line()} {what}"))
 
-    def _require_float(self, holds: Tensor) -> None:
+    @property
+    def has_blanks(self) -> bool:
+        """Whether values mean nothing: in one step, or behind a loop that gave zeros in place of running."""
+        return bool(self.outer or (self.loops and not self.plan.runs_loops))
+
+    def require_values(self, what: str) -> None:
         if self.outer:
-            self.check_each_step(holds)
+            self.give_up(what)
+        if self.has_blanks:
+            tracers()[0].restart(Plan(runs_loops=True))
+
+    def _require_float(self, holds: Tensor) -> None:
+        if self.has_blanks:
+            self.check_later(holds)
         elif not holds:
             self.give_up("computes with floats where Python gives no float")
 
-    def check_each_step(self, holds: Tensor) -> None:
+    def check_later(self, holds: Tensor) -> None:
         with maps.outside():
-            self.checks.append(_torch.raw(holds).all())
+            self.checks.append(_torch.raw(holds).all().cpu())
         self.lines.append(users_line())
 
     def expect_errors(self, line: str) -> None:
@@ -111,8 +122,7 @@ class Tracer(Watcher):
             self.lines.append(line)
 
     def assume_value(self, tensor: Tensor) -> None:
-        if self.outer:
-            self.give_up("needs the value of a tensor in Python. Use fgrad.cond, or tensor arithmetic")
+        self.require_values("needs the value of a tensor in Python. Use fgrad.cond, or tensor arithmetic")
         with _torch.Suspension(1), _torch.functions_unwatched():
             tensor = _torch.raw(tensor)
             with _torch.untraced():
@@ -133,7 +143,7 @@ class Tracer(Watcher):
         func, args, kwargs = without_counters(self.floats, func, args, kwargs)
         tensors = operands(args, kwargs)
         if self.outer and func is _torch.is_all_true:  # if it fails, the call runs uncompiled and raises
-            self.check_each_step(args[0])
+            self.check_later(args[0])
             return True
         if self.outer and func is F.one_hot:
             func = _one_hot
@@ -203,7 +213,12 @@ class Reads:
 
     def __call__(self, func: Any, args: Args, kwargs: Kwargs) -> Any:
         with self._tracer.observer.paused():
-            result = self._run(func, args, kwargs)
+            try:
+                result = self._run(func, args, kwargs)
+            except Exception as error:  # the function may catch it, and go a way that real values would not
+                if not is_out_of_memory(error):
+                    self._tracer.require_values(f"fails on trial values ({summary(error)})")
+                raise
             given = set(map(_torch.storage_key, operands(args, kwargs)))
             for tensor in tensors_in([result]):
                 if tensor.layout == torch.strided and _torch.storage_key(tensor) not in given:
@@ -244,8 +259,8 @@ class Reads:
         return func(*args, **kwargs)
 
     def _assume_in_bounds(self, is_valid: Tensor) -> None:
-        if self._tracer.outer:
-            self._tracer.check_each_step(is_valid)
+        if self._tracer.has_blanks:
+            self._tracer.check_later(is_valid)
         elif not self._value(is_valid):
             self._tracer.give_up("uses an index that is out of range")
 

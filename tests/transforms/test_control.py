@@ -189,6 +189,22 @@ def test_a_compiled_scan_does_what_the_python_loop_does(compiled, name):
     assert bool(loops_in(compiled)) == (name not in UNROLLED)
 
 
+@pytest.mark.parametrize("use", ["branch", "index", "caught error"])
+def test_the_code_behind_a_compiled_loop_sees_its_values(use):
+    def f(x):
+        total = fgrad.scan(lambda total, _: (total + x, None), x, length=9)[0]
+        if use != "caught error":
+            return (
+                torch.arange(20.0)[total.long()[None] - 1] if use == "index" else total * (2 if total else 3)
+            )
+        try:
+            return torch.linalg.cholesky(total.view(1, 1))
+        except torch.linalg.LinAlgError:
+            return -total.view(1, 1)
+
+    assert_close(fgrad.jit(f)(torch.tensor(1.0)), f(torch.tensor(1.0)))
+
+
 def test_a_long_scan_says_why_it_is_unrolled():
     def count(x):
         return fgrad.scan(lambda carry, _: ((carry[0] * 2, carry[1] * 2), None), (1, x), length=50)[0]

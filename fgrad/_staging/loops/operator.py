@@ -20,9 +20,9 @@ _skips_steps = contextvars.ContextVar("skips_steps", default=False)
 
 
 @contextlib.contextmanager
-def steps_skipped() -> Iterator[None]:
-    """For a trace whose values mean nothing, on which a loop might never end."""
-    token = _skips_steps.set(True)
+def steps_skipped(is_skipped: bool) -> Iterator[None]:
+    """For a trace that needs no values. Loops then give zeros."""
+    token = _skips_steps.set(is_skipped)
     try:
         yield
     finally:

@@ -21,7 +21,7 @@ from fgrad._core.trees import has_gradient
 from fgrad._core.watcher import is_differentiated
 from fgrad._objects.parts import Sealed
 from fgrad._staging.bodies import Body, Site, Step, first_example, trace_step
-from fgrad._staging.loops.operator import LOOP, PRINTING_LOOP, registered
+from fgrad._staging.loops.operator import LOOP, PRINTING_LOOP, registered, steps_skipped
 from fgrad._staging.loops.schedule import CompiledLoop, Outline, Schedule, TooManySteps
 from fgrad._staging.prints import printing_nodes
 from fgrad._staging.tracing import tracers
@@ -158,6 +158,8 @@ def _emitted(traced: _Traced, count: Tensor | None, tensors: Sequence[Tensor]) -
             body.loops,
         )
     )
+    if site.steps is None and schedule.length is not None and not root.plan.runs_loops:
+        root.restart(Plan(runs_loops=True))  # to find out how much room it needs
     tracer.loops.append(compiled)
     if body.checks or site.steps is None:
         root.expect_errors(site.line)
@@ -167,7 +169,8 @@ def _emitted(traced: _Traced, count: Tensor | None, tensors: Sequence[Tensor]) -
         emit(marker := Line(None, str(output.prints)))
         operator, arguments = PRINTING_LOOP, [*arguments, marker.template]
     try:
-        outputs: list[Tensor] = operator(*arguments)
+        with steps_skipped(tracer.has_blanks):
+            outputs: list[Tensor] = operator(*arguments)
     except TooManySteps as error:
         doublings = root.plan.more_steps.bit_length() + math.ceil(math.log2(error.factor)) + 2
         root.restart(Plan(more_steps=1 << doublings - 1))
