@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import operator
 from collections.abc import Callable
@@ -76,25 +77,25 @@ for _name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "and", "
 
 def without_counters(floats: Floats, func: Func, args: Args, kwargs: Kwargs) -> tuple[Func, Args, Kwargs]:
     """The same call with scalar tensors in their place, where those give what the numbers would."""
-    name = name_of(func).strip("_")
-
-    def replaced(value: Any) -> Any:
-        if type(value) in (tuple, list):
-            parts = list(map(replaced, value))
-            return value if all(map(operator.is_, parts, value)) else type(value)(parts)
-        if type(value) is not Counter:
-            return value
-        tensors = operands(args, kwargs)
-        if value.__class__ is float or (tensors and all(tensor in floats for tensor in tensors)):
-            floats.add([stand_in := value.as_tensor(torch.float64)])
-            return stand_in
-        if name not in _LIKE_A_TENSOR or (name not in _INDEXING and any(map(_is_narrow, tensors))):
-            value.table.refuse()
-        return value.as_tensor(_DTYPES[value.__class__])
-
+    replaced = functools.partial(_replaced, floats, name_of(func).strip("_"), operands(args, kwargs))
     if func is torch.tensor and args and type(args[0]) is Counter:
         func = torch.as_tensor  # which does not warn of a tensor
     return func, replaced(args), {key: replaced(value) for key, value in kwargs.items()}
+
+
+def _replaced(floats: Floats, name: str, tensors: list[Tensor], value: Any) -> Any:
+    """No local function, whose recursion would keep the tensors alive until Python's collector runs."""
+    if type(value) in (tuple, list):
+        parts = [_replaced(floats, name, tensors, part) for part in value]
+        return value if all(map(operator.is_, parts, value)) else type(value)(parts)
+    if type(value) is not Counter:
+        return value
+    if value.__class__ is float or (tensors and all(tensor in floats for tensor in tensors)):
+        floats.add([stand_in := value.as_tensor(torch.float64)])
+        return stand_in
+    if name not in _LIKE_A_TENSOR or (name not in _INDEXING and any(map(_is_narrow, tensors))):
+        value.table.refuse()
+    return value.as_tensor(_DTYPES[value.__class__])
 
 
 def _is_narrow(tensor: Tensor) -> bool:
