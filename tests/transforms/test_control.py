@@ -249,7 +249,9 @@ def test_a_python_counter_computes_as_python_does(compiled, name):
 def test_a_compiled_step_keeps_the_checks_of_torch(compiled):
     def loss(scales, labels):
         def step(h, x):
-            return h.sin() + F.one_hot(x[1], 3), torch.distributions.Normal(h, x[0], validate_args=True).log_prob(h * h).sum()
+            return h.sin() + F.one_hot(x[1], 3), torch.distributions.Normal(
+                h, x[0], validate_args=True
+            ).log_prob(h * h).sum()
 
         return fgrad.scan(step, torch.ones(3), (scales, labels))[1].sum()
 

@@ -31,13 +31,13 @@ def each_query(queries: Any, collate: Collate | None, in_axes: Axes = 0) -> list
     elif isinstance(queries, Iterator) and not isinstance(queries, IterableDataset):
         raise TypeError(f"queries is {describe(queries)}, which reading would use up. {_FORMS}")
     elif is_dataset(queries) or _is_rows(queries, may_pad=collate not in (None, default_collate)):
-        found = _collated(queries, None, collate or default_collate)
+        found = _collated(queries, None, collate or default_collate, _refuse_lost_labels)
     elif _is_columns(queries):
         if len({len(column) for column in queries.values()}) > 1:
             lengths = {name: len(column) for name, column in queries.items()}
             raise ValueError(f"The columns of queries differ in length: {lengths}. {_FORMS}")
         rows = [dict(zip(queries, row, strict=True)) for row in zip(*queries.values(), strict=True)]
-        found = _collated(rows, None, collate or default_collate)
+        found = _collated(rows, None, collate or default_collate, _refuse_lost_labels)
     elif isinstance(queries, _ARRAYS) or (queries is not None and open_node(queries)):
         found = _split(queries, in_axes)
     else:
@@ -96,10 +96,39 @@ def _items(dataset: Any, keys: Iterable[int] | None) -> Iterator[Any]:
     return (fresh(dataset[key]) for key in (range(len(dataset)) if keys is None else keys))
 
 
-def _collated(dataset: Any, keys: Iterable[int] | None, collate: Collate) -> list[Any]:
+def _refuse_lost_labels(number: int, item: Any, batch: Any) -> None:
+    """A collator for language models takes the tokens as labels, whatever labels a row has."""
+    if (
+        not all(isinstance(part, Mapping) and "labels" in part for part in (item, batch))
+        or "input_ids" not in item
+    ):
+        return
+    own, tokens, made = (
+        torch.as_tensor(x).flatten() for x in (item["labels"], item["input_ids"], batch["labels"])
+    )
+    if (
+        len(own) == len(tokens)
+        and _contains(tokens, counted := made[made != -100])
+        and not _contains(own, counted)
+    ):
+        raise ValueError(
+            f"Query {number} has labels of its own, which the collator would replace by its tokens. To keep "
+            "yours, pass DataLoader(queries, collate_fn=DataCollatorForSeq2Seq(tokenizer))."
+        )
+
+
+def _contains(whole: Tensor, part: Tensor) -> bool:
+    """In order, but perhaps with gaps."""
+    remaining = iter(whole.tolist())
+    return all(value in remaining for value in part.tolist())
+
+
+def _collated(
+    dataset: Any, keys: Iterable[int] | None, collate: Collate, check: Callable[..., None] | None = None
+) -> list[Any]:
     def alone(number: int, item: Any) -> Any:
         try:
-            return collate([item])
+            batch = collate([fresh(item)])
         except Exception as error:
             if is_out_of_memory(error):
                 raise
@@ -107,6 +136,9 @@ def _collated(dataset: Any, keys: Iterable[int] | None, collate: Collate) -> lis
                 f"The collate function fails on query {number}, {describe(item)} ({summary(error)}). "
                 "Each query must be like an example of the training dataset."
             ) from error
+        if check:
+            check(number, item, batch)
+        return batch
 
     return _seeded(lambda: itertools.starmap(alone, enumerate(_items(dataset, keys))), dataset, collate)
 

@@ -102,6 +102,18 @@ def test_adafactor_is_rerun(tmp_path):
     assert_same_function(run.rerun(without=[3, 7]), trained(trainer_of(tmp_path, without=[3, 7], **options)))
 
 
+def test_a_query_whose_labels_the_collator_would_replace_is_refused(tmp_path):
+    def from_tokens(rows):
+        return collate([row | {"labels": row["input_ids"]} for row in rows])
+
+    run = recorded(trainer_of(tmp_path, extras={"data_collator": from_tokens}, max_steps=1))
+    answer = [{"input_ids": [3, 4, 5], "labels": [-100, -100, 5]}]
+    with pytest.raises(ValueError, match=r"Query 0 has labels of its own.*DataLoader"):
+        run.scores(answer)
+    kept = run.measurements(torch.utils.data.DataLoader(answer, collate_fn=collate))
+    assert kept != run.measurements([{"input_ids": [3, 4, 5], "labels": [3, 4, 5]}])
+
+
 def test_tokens_add_up_and_point_at_labels(tmp_path):
     run = recorded(trainer := trainer_of(tmp_path, gradient_accumulation_steps=2))
     tokens = run.token_scores(QUERIES, [5, 2])
