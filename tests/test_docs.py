@@ -1,4 +1,4 @@
-"""The examples of the README and the manual run, and their links lead somewhere."""
+"""The examples of the README and the manual run. `make docs` checks their links."""
 
 import re
 from pathlib import Path
@@ -6,21 +6,26 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted(set((ROOT / "docs").rglob("*.md")) - set(ROOT.glob("docs/old/*")))]
+
+
+def blocks_of(page):
+    """The language and the text of each."""
+    return re.findall(r"^```(.*)\n((?:.*\n)*?)```", page.read_text(), re.MULTILINE)
 
 
 def code_of(page):
-    return "\n".join(re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE))
+    return "\n".join(text for language, text in blocks_of(page) if language == "python")
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if code_of(page)], ids=lambda page: page.name)
-def test_examples_run(page):
+@pytest.mark.parametrize("page", list(filter(code_of, PAGES)), ids=lambda page: str(page.relative_to(ROOT)))
+def test_examples_run(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     names = {"__name__": "example"}
     exec(compile(code_of(page), page, "exec"), names)
     assert "fgrad" in names
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_links_resolve(page):
-    targets = re.findall(r"\]\((?!http)([^)#]+)", re.sub(r"`+[^`]*`+", "", page.read_text()))
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+def test_no_example_hides_under_another_name():
+    languages = {language for page in PAGES for language, _ in blocks_of(page) if language[:1] != "{"}
+    assert languages <= {"python", "sh", "text"}
