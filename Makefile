@@ -2,7 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: docs demo test test-slow lint notebooks bench
+.PHONY: docs demo test test-slow test-lowest lint notebooks bench
 .NOTPARALLEL:
 
 demo: .venv/.installed-demo
@@ -14,6 +14,12 @@ test: .venv/.installed-test
 test-slow: .venv/.installed-test
 	$(BIN)/python -m pytest -n 2 --dist worksteal -m slow
 
+# In an environment of its own, with the oldest releases that pyproject.toml allows.
+test-lowest: .venv/.installed-lowest
+	$(BIN)/uv venv --clear --python $(BIN)/python .venv/lowest
+	$(BIN)/uv pip install --python .venv/lowest --resolution lowest-direct --editable ".[test]"
+	.venv/lowest/bin/python -m pytest -n 2
+
 lint: .venv/.installed-lint
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
@@ -23,8 +29,9 @@ lint: .venv/.installed-lint
 notebooks: .venv/.installed-notebooks
 	$(BIN)/python notebooks/run.py
 
-docs: | $(BIN)/pip
-	$(BIN)/python docs/make_api.py
+docs: .venv/.installed-docs
+	$(BIN)/sphinx-build --quiet --fail-on-warning --fresh-env --conf-dir docs --doctree-dir out/doctrees . out/site
+	@echo "The manual is at out/site/index.html"
 
 bench: .venv/.installed-bench
 	$(BIN)/python -m benchmarks

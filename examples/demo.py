@@ -1,4 +1,4 @@
-"""Which training digits taught a small CNN to read a test digit? Run with `make demo`."""
+"""Why does a small CNN misread a test digit? Run with `make demo`."""
 
 import time
 from pathlib import Path
@@ -11,8 +11,8 @@ from torch import nn
 
 import fgrad
 
-TRAINABLE = ["conv2", "head"]
-TRAINING_SIZE, SHOWN = 4500, 5
+TRAINING_SIZE = 4500
+QUERIES, SHOWN, REMOVED = 3, 5, 20
 PICTURE = Path(__file__).resolve().parent.parent / "out" / "demo.png"
 
 
@@ -28,26 +28,14 @@ class SmallCNN(nn.Module):
         return self.head(self.hidden(x.flatten(1)).relu())
 
 
-def rank(model, data, queries):
-    """All the fgrad there is in this demo."""
-    apply, params, frozen = fgrad.nn.make_functional(model, trainable=TRAINABLE)
+def influence(model, data, queries):
+    """All the fgrad there is in this demo: a score for each query and each training digit."""
+    apply, params, frozen = fgrad.nn.make_functional(model, trainable=["hidden", "head"])
 
     def loss(params, x, y):
         return F.cross_entropy(apply(fgrad.merge(params, frozen), x), y)
 
-    return fgrad.influence.fit(loss, params, data, method="cos").scores(queries)
-
-
-def rank_by_loop(model, data, queries):
-    """The same scores in plain PyTorch, with a backward pass for each digit."""
-    selected = [tensor for name in TRAINABLE for tensor in model.get_submodule(name).parameters()]
-
-    def direction(x, y):
-        grads = torch.autograd.grad(F.cross_entropy(model(x[None]), y[None]), selected)
-        return F.normalize(torch.cat([g.flatten() for g in grads]), dim=0, eps=1e-30)
-
-    directions = torch.stack([direction(x, y) for x, y in zip(*queries, strict=True)])
-    return torch.stack([directions @ direction(x, y) for x, y in zip(*data, strict=True)], 1)
+    return fgrad.influence.fit(loss, params, data).scores(queries)
 
 
 def load_digits():
@@ -57,37 +45,25 @@ def load_digits():
     return (x[:TRAINING_SIZE], y[:TRAINING_SIZE]), (x[TRAINING_SIZE:], y[TRAINING_SIZE:])
 
 
-def train(x, y):
-    model = SmallCNN()
-    optimizer = torch.optim.Adam(model.parameters(), 3e-3)
+def train(x, y, without=()):
+    """Each run has the same start and the same batches."""
+    torch.manual_seed(1)
+    model, weights = SmallCNN(), torch.ones(len(y))
+    weights[list(without)] = 0
+    optimizer = torch.optim.Adam(model.parameters(), 5e-3)
     for _ in range(5):
         for batch in torch.randperm(len(y)).split(64):
             optimizer.zero_grad()
-            F.cross_entropy(model(x[batch]), y[batch]).backward()
+            (F.cross_entropy(model(x[batch]), y[batch], reduction="none") * weights[batch]).mean().backward()
             optimizer.step()
+        optimizer.param_groups[0]["lr"] *= 0.6
     return model.eval()
 
 
-def timed(function, *args):
-    start = time.perf_counter()
-    return function(*args), time.perf_counter() - start
-
-
-def extremes(row):
-    return {"helpful": row.topk(SHOWN).indices, "harmful": row.topk(SHOWN, largest=False).indices}
-
-
-def print_ranking(scores, labels, captions):
-    for row, caption in zip(scores, captions, strict=True):
-        print(f"\nTest digit {caption}")
-        for kind, indices in extremes(row).items():
-            print(f"  most {kind}:", "  ".join(f"#{i:<4} ({labels[i]}) {row[i]:+.2f}" for i in indices))
-
-
 def save_picture(scores, data, images, captions):
-    figure = Figure(figsize=(12, 1.25 * len(images) + 0.4), layout="constrained")
-    panels = figure.subfigures(1, 3, width_ratios=[1.3, SHOWN, SHOWN], wspace=0.05)
-    titles = ["Test digit", "Most helpful training digits (label: cosine)", "Most harmful"]
+    figure = Figure(figsize=(11, 1.15 * len(images) + 0.4), layout="constrained")
+    panels = figure.subfigures(1, 3, width_ratios=[1.4, SHOWN, SHOWN], wspace=0.05)
+    titles = ["Test digit", "Training digits that helped most, with their labels", "Those that hurt most"]
     grids = []
     for panel, title, width in zip(panels, titles, [1, SHOWN, SHOWN], strict=True):
         panel.suptitle(title, fontweight="bold")
@@ -96,15 +72,15 @@ def save_picture(scores, data, images, captions):
     def show(axes, image, title, colours):
         axes.imshow(image[0], cmap=colours)
         axes.set(xticks=[], yticks=[])
-        axes.set_title(title, fontsize=9)
+        axes.set_title(title, fontsize=10)
 
     for number, row in enumerate(scores):
         show(grids[0][number, 0], images[number], captions[number], "Greys")
-        for grid, indices, colours in zip(grids[1:], extremes(row).values(), ["Blues", "Reds"], strict=True):
-            for axes, index in zip(grid[number], indices, strict=True):
-                show(axes, data[0][index], f"{data[1][index]}: {row[index]:+.2f}", colours)
+        for grid, sign, colours in (grids[1], 1, "Blues"), (grids[2], -1, "Oranges"):
+            for axes, index in zip(grid[number], (sign * row).topk(SHOWN).indices, strict=True):
+                show(axes, data[0][index], data[1][index].item(), colours)
     PICTURE.parent.mkdir(exist_ok=True)
-    figure.savefig(PICTURE, dpi=110)
+    figure.savefig(PICTURE, dpi=90)
 
 
 def main():
@@ -112,20 +88,28 @@ def main():
     data, (x, y) = load_digits()
     model = train(*data)
     predicted = model(x).argmax(1)
-    is_right = predicted == y
-    print(f"Trained a CNN on {TRAINING_SIZE:,} MNIST digits. Test accuracy: {is_right.float().mean():.1%}.")
+    print(f"Trained a CNN on {TRAINING_SIZE:,} MNIST digits.")
+    print(
+        f"It misreads {(predicted != y).sum()} of {len(y)} test digits. The first {QUERIES} are the queries."
+    )
 
-    chosen = torch.cat([is_right.nonzero()[:3, 0], (~is_right).nonzero()[:2, 0]])
+    chosen = (predicted != y).nonzero()[:QUERIES, 0]
     queries, captions = (x[chosen], y[chosen]), [f"{y[i]}, read as {predicted[i]}" for i in chosen]
-    scores, seconds = timed(rank, model, data, queries)
-    print(f"Training digits as #index (label) and the cosine of the gradients in {' and '.join(TRAINABLE)}:")
-    print_ranking(scores, data[1], captions)
+    start = time.perf_counter()
+    scores = influence(model, data, queries)
+    print(
+        f"Scored every training digit, through the last two layers, in {time.perf_counter() - start:.1f} s."
+    )
 
-    expected, loop_seconds = timed(rank_by_loop, model, data, queries)
-    print(f"\nTime for all {len(chosen)} x {TRAINING_SIZE:,} scores (one run each, on the CPU):")
-    print(f"  fgrad                {seconds:5.2f} s")
-    print(f"  plain autograd loop  {loop_seconds:5.2f} s, {loop_seconds / seconds:.0f} times as long")
-    print(f"Largest difference between their float32 scores: {(scores - expected).abs().max():.0e}")
+    harmful = scores.topk(REMOVED, largest=False).indices
+    print(f"\nTo test the scores, train again without the {REMOVED} digits that hurt each query most.")
+    removals = {"nothing": [], "as many at random": torch.randperm(TRAINING_SIZE)[: harmful.numel()]}
+    removals["the harmful ones"] = harmful.flatten()
+    print(f"{'Chance of the right answer':<28}", *(f"{caption:>14}" for caption in captions))
+    for name, without in removals.items():
+        retrained = train(*data, without) if len(without) else model
+        chances = retrained(queries[0]).softmax(1)[range(QUERIES), queries[1]]
+        print(f"{'  without ' + name:<28}", *(f"{chance:>14.0%}" for chance in chances))
 
     save_picture(scores, data, queries[0], captions)
     print(f"\nPicture: {PICTURE}")
