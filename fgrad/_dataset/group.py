@@ -73,7 +73,10 @@ def _place_of_sums(config: str) -> str:
 
 
 class RankError(RuntimeError):
-    """With `group=`, another rank has failed or made other calls. The one that failed raises its own error.
+    """In a call with `group=`, another rank has failed or has made other calls.
+
+    The rank that failed raises its own error, so look in its log. The others raise this one as soon as they
+    have finished their pass.
 
     >>> try:
     ...     fitted = fgrad.influence.fit(lambda w, x: x[0] @ w, torch.ones(2), torch.eye(2), method="dot")

@@ -1,4 +1,13 @@
-"""The curvature of a training loss in the chosen parameters: operators, approximations and solvers."""
+"""The curvature of a training loss in the chosen parameters, as a matrix that you need not build.
+
+You can multiply by it, solve with it, find its top eigenpairs, or pass it to :func:`fgrad.influence.fit`.
+:doc:`/docs/explanation/curvature` compares the three kinds.
+
+- Make a :class:`Curvature`: :func:`ggn`, :func:`hessian` and :func:`empirical_fisher`.
+- Tell `ggn` where the model ends: :func:`output`.
+- Results: :class:`Kronecker`, :class:`Solution` and :class:`Eigenpairs`.
+- Errors: :class:`CurvatureError`, :class:`NoOutputError` and :class:`NotPositiveError`.
+"""
 
 from fgrad.curvature.eigen import Eigenpairs
 from fgrad.curvature.errors import CurvatureError, NoOutputError, NotPositiveError

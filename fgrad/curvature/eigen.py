@@ -13,12 +13,17 @@ from fgrad.errors import warn
 
 
 class Eigenpairs(NamedTuple):
-    """`values` falls. `vectors` is a stack of unit trees. `residual` is `|A v - λ v|` over that pair's `|λ|`.
+    """The result of :meth:`Curvature.top_eigenpairs`, a named tuple.
 
     >>> x = torch.tensor([[2.0, 0.0], [0.0, 1.0]])
     >>> matrix = fgrad.curvature.hessian(lambda w, x: (x @ w).square().sum(), torch.ones(2), x)
     >>> matrix.top_eigenpairs(1).values.round(decimals=3)
     tensor([4.])
+
+    Attributes:
+        values: The eigenvalues, `(k,)`, with the largest first.
+        vectors: The unit eigenvectors, as a tree like the parameters with a leading axis of k.
+        residual: `|A v - λ v| / |λ|` for each pair, `(k,)`.
     """
 
     values: Tensor

@@ -4,7 +4,10 @@ from __future__ import annotations
 
 
 class CurvatureError(ValueError):
-    """The loss has no Gauss-Newton matrix that fgrad can find.
+    """The loss has no curvature of the kind that was asked for.
+
+    An L1 or hinge loss, for example, has no curvature in the model's output. The empirical Fisher takes any
+    loss.
 
     >>> try:
     ...     fgrad.curvature.ggn(lambda w, x: (x @ w).abs().sum(), torch.ones(2), torch.eye(2))
@@ -15,7 +18,7 @@ class CurvatureError(ValueError):
 
 
 class NoOutputError(CurvatureError):
-    """The model's output was not found in the loss, which may well have a Hessian. Mark it with `output`.
+    """The model's output was not found in the loss. Mark it with :func:`output`, or use :func:`hessian`.
 
     >>> def loss(w, x):
     ...     hidden = x @ w
@@ -29,7 +32,7 @@ class NoOutputError(CurvatureError):
 
 
 class NotPositiveError(ValueError):
-    """The curvature plus the damping is singular or indefinite, so it is not inverted.
+    """The curvature plus the damping is singular or indefinite, so it is not inverted. Raise the damping.
 
     >>> matrix = fgrad.curvature.hessian(lambda w, x: -(x @ w).square().sum(), torch.ones(2), torch.eye(2))
     >>> try:

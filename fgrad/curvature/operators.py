@@ -24,15 +24,21 @@ from fgrad.tree.display import Shown, Table, counted
 
 
 class Curvature:
-    """The curvature of the training objective. Made by `ggn`, `hessian` and `empirical_fisher`.
+    """A symmetric matrix over the P parameters. Made by `ggn`, `hessian` and `empirical_fisher`.
 
-    Call it on a tree like the parameters, or on a stack of them. Each call is one pass over the data.
+    `matrix(v)` is its product with a tree like the parameters, and takes one pass over the data. If each
+    tensor of `v` has a further leading axis, that stack of trees is multiplied in the same pass.
 
     >>> matrix = fgrad.curvature.hessian(lambda w, x: (x @ w).square().sum(), torch.ones(2), torch.eye(2))
     >>> matrix
     Curvature("hessian", 2 training examples, 2 parameters)
     >>> matrix(torch.tensor([3.0, 4.0]))
     tensor([3., 4.])
+
+    Note:
+        Results carry no autograd graph. The loss runs under the autocast setting in which the matrix was
+        made, and the algebra is in float32 or better. What a :class:`~fgrad.influence.Fitted` says about
+        later changes to the loss or the data holds here too.
     """
 
     def __init__(self, matrix: Matrix) -> None:
@@ -46,11 +52,14 @@ class Curvature:
 
     @joint
     def dense(self) -> Tensor:
-        """The matrix itself, `(P, P)`, in the order of `fgrad.tree.ravel`.
+        """Build the whole matrix.
 
         >>> fgrad.curvature.hessian(lambda w, x: (x @ w).sum() ** 2, torch.ones(2), torch.ones(1, 2)).dense()
         tensor([[2., 2.],
                 [2., 2.]])
+
+        Returns:
+            A `(P, P)` tensor, in the order of `fgrad.tree.ravel`.
         """
         space = self._space
         remedy = "Products, solve() and top_eigenpairs() need no such matrix."
@@ -61,11 +70,19 @@ class Curvature:
     def top_eigenpairs(
         self, k: int, *, tolerance: float | None = None, iterations: int = 200
     ) -> eigen.Eigenpairs:
-        """The `k` largest eigenvalues and their eigenvectors. It warns if they do not converge.
+        """Find the largest eigenvalues and their eigenvectors. It warns if they do not converge.
 
         >>> matrix = fgrad.curvature.hessian(lambda w, x: (x @ w).sum() ** 2, torch.ones(2), torch.ones(1, 2))
         >>> matrix.top_eigenpairs(1).vectors.abs()
         tensor([[0.7071, 0.7071]])
+
+        Args:
+            k: How many to find.
+            tolerance: The largest relative residual to accept. The default is 1e-3, or 1e-8 in float64.
+            iterations: The most iterations to take.
+
+        Returns:
+            An :class:`Eigenpairs` of `(values, vectors, residual)`.
         """
         space = self._space
         require_counts(k=k, iterations=iterations)
@@ -78,11 +95,14 @@ class Curvature:
         return found._replace(vectors=self._tree(found.vectors, True))
 
     def as_scipy(self) -> Any:
-        """A `scipy.sparse.linalg.LinearOperator`, in the order of `fgrad.tree.ravel`. It needs SciPy.
+        """Wrap the matrix for SciPy's solvers. SciPy must be installed.
 
         >>> matrix = fgrad.curvature.hessian(lambda w, x: (x @ w).square().sum(), torch.ones(2), torch.eye(2))
         >>> matrix.as_scipy() @ [3.0, 4.0]
         array([3., 4.], dtype=float32)
+
+        Returns:
+            A `scipy.sparse.linalg.LinearOperator` of shape `(P, P)`, in the order of `fgrad.tree.ravel`.
         """
         space = self._space
 
@@ -107,14 +127,25 @@ class Curvature:
         tolerance: float | None = None,
         iterations: int = 200,
     ) -> Solution:
-        """Solve `(self + damping * I) x = v` for a tree or a stack of them. It warns if it stops short.
-
-        `tolerance` bounds the relative residual: by default 1e-3 in float32 and 1e-8 in float64.
-        `preconditioner`, from `ekfac()`, makes "cg" need fewer passes.
+        """Solve `(matrix + damping * I) x = v`. It warns if it does not converge.
 
         >>> matrix = fgrad.curvature.hessian(lambda w, x: (x @ w).square().sum(), torch.ones(2), torch.eye(2))
         >>> matrix.solve(torch.tensor([2.0, 4.0]), damping=1.0).value
         tensor([1., 2.])
+
+        Args:
+            v: A tree like the parameters, or a stack of them.
+            damping: The number to add to the diagonal.
+            method: `"cg"` for conjugate gradients, or `"lissa"` for LiSSA's recursion.
+            preconditioner: A result of :meth:`ekfac` or :meth:`kfac`, with which `"cg"` needs fewer passes.
+            tolerance: The largest relative residual to accept. The default is 1e-3, or 1e-8 in float64.
+            iterations: The most iterations to take. Each of `"cg"` is a pass over the data.
+
+        Returns:
+            A :class:`Solution`, whose `value` is `x`.
+
+        Raises:
+            NotPositiveError: The damped matrix is singular or indefinite.
         """
         if method not in ("cg", "lissa") or (preconditioner is not None and method != "cg"):
             raise ValueError(f'method must be "cg", or "lissa" with no preconditioner, but is {method!r}.')
@@ -131,36 +162,59 @@ class Curvature:
 
     @joint
     def diagonal(self, samples: int | None = None) -> Tree:
-        """The diagonal as a tree. It is exact, or estimated with `samples` passes over the data.
-
-        An exact one takes a pass for each output of an example, or for the Hessian P products.
+        """Compute the diagonal, exactly or as an estimate.
 
         >>> x = 2 * torch.eye(2)
         >>> fgrad.curvature.empirical_fisher(lambda w, x: (x @ w).sum(), torch.ones(2), x).diagonal()
         tensor([2., 2.])
+
+        Args:
+            samples: How many vectors of random signs to estimate it from. Results repeat, whatever the
+                batches. `None` is exact, and takes a pass for each output of an example, or for the Hessian P
+                products.
+
+        Returns:
+            A tree like the parameters.
         """
         check_count("samples", samples)
         return self._tree(self._matrix.diagonal(samples)[None], False)
 
     @joint
     def kfac(self, samples: int | None = 1) -> Kronecker:
-        """K-FAC, with a block for each leaf. `samples` is as for `diagonal`.
+        """Approximate the matrix by K-FAC, with a block for each tensor. The Hessian is refused.
 
         >>> w, x = torch.ones(2, 2), torch.eye(2)
         >>> matrix = fgrad.curvature.empirical_fisher(lambda w, x: (x @ w).sum(), w, x)
         >>> matrix.kfac()(torch.ones(2, 2))
         tensor([[1.0000, 1.0000],
                 [1.0000, 1.0000]])
+
+        Args:
+            samples: As for :meth:`ekfac`.
+
+        Returns:
+            A :class:`Kronecker`.
         """
         return self._kronecker(samples, is_corrected=False)
 
     @joint
     def ekfac(self, samples: int | None = 1) -> Kronecker:
-        """K-FAC's basis, with the curvature's own diagonal in it. That takes twice as many passes.
+        """Approximate the matrix by EK-FAC, with a block for each tensor. The Hessian is refused.
+
+        EK-FAC keeps the eigenvectors of K-FAC, and replaces its eigenvalues by the matrix's own diagonal in
+        that basis. That takes twice as many passes.
 
         >>> matrix = fgrad.curvature.empirical_fisher(lambda w, x: (x @ w).sum(), torch.ones(2), torch.eye(2))
         >>> matrix.ekfac()(torch.tensor([2.0, 4.0]))
         tensor([1., 2.])
+
+        Args:
+            samples: How many vectors of random signs to draw for each example. They depend only on its index,
+                so results repeat. `None` is exact, and takes a pass for each output. If examples interact, a
+                batch counts as one example, and at least 64 vectors are drawn over all batches.
+
+        Returns:
+            A :class:`Kronecker`.
         """
         return self._kronecker(samples, is_corrected=True)
 
@@ -189,7 +243,7 @@ class Curvature:
 class Kronecker(Shown, Curvature):
     """A block-diagonal approximation that is cheap to invert. Made by `Curvature.kfac` and `ekfac`.
 
-    It is a `Curvature` whose products and `solve` take no pass over the data.
+    It is a :class:`Curvature` whose products and `solve` take no pass over the data.
 
     >>> def loss(params, x):
     ...     return (x @ params["w"].T + params["b"]).square().sum()
@@ -199,18 +253,42 @@ class Kronecker(Shown, Curvature):
     name  shape   block
     w     (3, 2)  Kronecker, 3 x 2
     b     (3,)    full
+
+    Every tensor has a block of its own, and counts as a matrix of its first axis by the rest:
+
+    - The weight of a linear layer or a convolution has a Kronecker block from its inputs and its output
+      gradients, also if it is shared or used at many positions.
+    - An embedding table, tied or not, is diagonal over its rows and full over its columns.
+    - A bias or a norm's scale has a full block.
+    - Any other tensor has a Kronecker block from the two partial traces of its gradients.
+
+    A side longer than 4,096 is diagonal. A penalty other than weight decay adds its diagonal, which beyond
+    4,096 parameters is estimated from 64 random vectors.
+
+    If the full bases would hold more than 2²² numbers in all, EK-FAC keeps smaller ones:
+
+    - A side that is longer than 4,096, or over 16 times as long as the other, keeps only its leading
+      eigenvectors: 16 for each entry of the other side, and at most 256. The repr shows that as
+      `128 of 3072`. Only a side beyond 16,384 is diagonal.
+    - The bases come from a random sample of at least 64 examples, with 16 positions for each eigenvector. A
+      stream is read whole. The eigenvalues always come from all of the data.
     """
 
     _matrix: Blocks
 
     def solve(self, v: Tree, damping: float = 0.0) -> Tree:  # type: ignore[override]
-        """The product of `(self + damping * I)⁻¹` with a tree like the parameters, or a stack of them.
-
-        It is direct, so there is no residual to report.
+        """Solve `(matrix + damping * I) x = v` directly, with no iterations.
 
         >>> matrix = fgrad.curvature.empirical_fisher(lambda w, x: (x @ w).sum(), torch.ones(2), torch.eye(2))
         >>> matrix.ekfac().solve(torch.tensor([1.0, 2.0]), damping=0.5)
         tensor([1., 2.])
+
+        Args:
+            v: A tree like the parameters, or a stack of them.
+            damping: The number to add to the diagonal.
+
+        Returns:
+            `x` itself, with the structure of `v`. There is no residual to report.
         """
         return super().solve(v, damping).value
 

@@ -15,12 +15,18 @@ Multiply = Callable[[Tensor], Tensor]  # (Q, P) -> (Q, P), by a symmetric matrix
 
 
 class Solution(NamedTuple):
-    """`residual` is `|b - A x| / |b|` for each right-hand side, measured on the `value` that is returned.
+    """The result of :meth:`Curvature.solve`, a named tuple.
 
     >>> matrix = fgrad.curvature.hessian(lambda w, x: (x @ w).square().sum(), torch.ones(2), torch.eye(2))
     >>> solution = matrix.solve(torch.tensor([2.0, 4.0]), damping=1.0)
     >>> solution.value, solution.converged
     (tensor([1., 2.]), True)
+
+    Attributes:
+        value: The solution `x`, with the structure of the right-hand side `v`.
+        residual: `|v - A x| / |v|` for each right-hand side, measured on `value`.
+        iterations: How many iterations were taken.
+        converged: Whether every residual is within the tolerance.
     """
 
     value: Any

@@ -1,4 +1,18 @@
-"""Which training examples shaped a prediction, through the chosen parameters."""
+"""Find out which training examples shaped a prediction.
+
+A score is the predicted change of a query's measurement, usually its loss, if one training example is
+removed. :doc:`/docs/how-to/choose-a-method` says which of these functions suits your case.
+
+- From a trained model: :func:`fit`, which gives a :class:`Fitted`. :func:`from_trainer` makes its arguments
+  from a `transformers.Trainer`, and :func:`load` reads a stored fit.
+- From several models or checkpoints: :func:`ensemble` and :func:`tracin`.
+- Through your own training run: :func:`record` and :func:`record_trainer`, which give a :class:`Run`.
+- Through a run that fgrad trains: :func:`unrolled`, which gives an :class:`Unrolled`.
+- For many queries: :func:`index`, which gives an :class:`Index`.
+- Results: :class:`TopK`, :class:`Ranking`, :class:`TokenScores` and :class:`Check`.
+- Errors: :class:`ReplayError` and :class:`RankError`.
+- To test scores against retraining: :mod:`fgrad.influence.evaluate`.
+"""
 
 from fgrad._dataset.group import RankError
 from fgrad.influence import evaluate

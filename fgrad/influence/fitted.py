@@ -47,12 +47,29 @@ class _Queries(NamedTuple):
 
 
 class Fitted(Scorer, Shown):
-    """Scores of N training examples. Made by `fit`, `ensemble` and `tracin`.
+    """Answers questions about N training examples. Made by `fit`, `ensemble`, `tracin` and `load`.
 
-    Queries take the same forms as `data`.
+    Each question takes one pass over the training data, so pass all Q queries at once. Queries that do not
+    fit in memory together go in groups, with a pass for each. Results lie on the parameters' device and carry
+    no autograd graph.
 
     >>> fgrad.influence.fit(lambda w, x: (x @ w).sum(), torch.ones(2), torch.eye(2), method="cos")
     Fitted(method="cos", 2 training examples, 2 parameters in 1 tensor)
+
+    Each question calls the loss and reads the data again. A fit answers for the moment at which it was made,
+    or raises an error that names what has changed:
+
+    - These have no effect: changing `params` or a NumPy array of the data, which were copied; training the
+      model that `make_functional` copied; a loss that writes to a log, a counter or a cache.
+    - If a variable that the loss uses is assigned again, as by a loop or a notebook cell, the fit keeps the
+      old value. It is an error if the loss is a method or itself assigns a global, or if a `measure` uses the
+      same variable.
+    - It is an error to change in place a tensor of the data, or any tensor, array, container or attribute
+      that the loss reads, or to switch the mode of a model that the loss calls.
+    - A change in a file, a read-only memory map or a container of over two million entries is noticed only
+      if it changes the loss of the two examples that each call checks.
+
+    The same holds for curvatures and indexes, except that an index warns of changed data and gives estimates.
     """
 
     def __init__(self, members: Sequence[Member]) -> None:
@@ -81,26 +98,41 @@ class Fitted(Scorer, Shown):
         return method.damping if isinstance(method, Inverse) else None
 
     def most_like(self, queries: Any, k: int, measure: Loss | None = None) -> TopK:
-        """The `k` training examples that are most like each query, such as the texts that state its fact.
+        """Find the training examples that are most like each query, such as the texts that state its fact.
 
-        It is `likeness().top_k(...)`. An example that the model has learnt has little influence left, but it
-        is as much like a query as ever.
+        It is `likeness().top_k(...)`. An example that the model has learnt has little influence left, so
+        `top_k` passes it over, but it is as much like the query as ever.
 
         >>> x = torch.tensor([[1.0, 0.0], [30.0, 40.0]])
         >>> fitted = fgrad.influence.fit(lambda w, x: x[0] @ w, torch.ones(2), x, method="dot")
         >>> fitted.most_like(torch.tensor([[2.0, 0.0]]), k=2)
         TopK(values=tensor([[1.0000, 0.6000]]), indices=tensor([[0, 1]]))
+
+        Args:
+            queries: The Q examples to explain, in any form that data takes.
+            k: How many examples to give for each query.
+            measure: What to explain at each query. It has the signature of the loss, and defaults to it.
+
+        Returns:
+            A :class:`TopK` of cosines and training indices, both `(Q, k)`.
         """
         return self.likeness().top_k(queries, k, measure)
 
     def likeness(self) -> Fitted:
-        """The same fit, whose scores are cosines between -1 and 1, in the inner product of its curvature.
+        """Give the same fit with cosines for scores. They rank examples, and predict no change.
 
-        Each prediction in a cross-entropy counts alike, however sure the model is of it.
+        The cosine is that of the inner product `a · (H + damping * I)⁻¹ b`, which discounts what all examples
+        share. For `"dot"`, `"cos"`, `"cg"`, `"lissa"` and `"datainf"` it is the plain cosine. It never steps
+        up to `"ekfac_cg"`. In `cross_entropy`, each label counts by the gradient of its log-odds, which does
+        not vanish as the label is learnt. That does not apply to a loss in which examples interact.
 
         >>> fitted = fgrad.influence.fit(lambda w, x: x[0] @ w, torch.ones(2), torch.eye(2), method="dot")
         >>> fitted.likeness().scores(torch.tensor([[3.0, 4.0]]))
         tensor([[0.6000, 0.8000]])
+
+        Returns:
+            A :class:`Fitted` whose scores lie between -1 and 1. It cannot be saved or indexed, so save the
+            fit that it came from.
         """
         members = self.members
         total = sum(abs(member.weight) for member in members) or 1.0
@@ -108,11 +140,16 @@ class Fitted(Scorer, Shown):
 
     @joint
     def self_influence(self) -> Tensor:
-        """Each training example's score for itself, `(N,)`. High values often mark wrong labels.
+        """Score each training example against itself. High values often mark wrong labels.
+
+        The measurement is the loss of the fit, with any penalty in it.
 
         >>> x = torch.tensor([[3.0, 4.0], [0.0, 1.0]])
         >>> fgrad.influence.fit(lambda w, x: (x @ w).sum(), torch.ones(2), x, method="dot").self_influence()
         tensor([25.,  1.])
+
+        Returns:
+            The scores, `(N,)`.
         """
 
         def of_member(member: Member, batch: Batch) -> Tensor:
@@ -136,15 +173,27 @@ class Fitted(Scorer, Shown):
         *,
         reduction: Reduction = None,
     ) -> dict[str, Tensor]:
-        """The scores split over the parameters in one pass: `(Q, N)` for each leaf, or each of `groups`.
+        """Split the scores over the parameters, to see through which layers an example acts.
 
-        A group is a filter, or a mapping from names to indices for parts of tensors. Groups that cover
-        every entry once add up to `scores`.
+        It takes one pass. Groups that cover every entry once add up to `scores`. To predict the effect if
+        only some entries could change, pass fewer `params` or `within` to :func:`fit` instead.
 
         >>> params, x = {"w": torch.ones(2)}, torch.ones(1, 2)
         >>> fitted = fgrad.influence.fit(lambda p, x: x[0] @ p["w"], params, x, method="dot")
         >>> fitted.scores_by(torch.tensor([[3.0, 4.0]]), {"first": {"w": 0}, "all": "w"})
         {'first': tensor([[3.]]), 'all': tensor([[7.]])}
+
+        Args:
+            queries: The Q examples to explain, in any form that data takes.
+            groups: A mapping from names of your choice to groups of parameters. A group is a
+                :doc:`filter </docs/reference/filters>`, or a mapping from filters to indices, such as the
+                rows of an attention head. Rows and columns are faster than a scattered mask. By default, each
+                tensor is a group.
+            measure: What to explain at each query. It has the signature of the loss, and defaults to it.
+            reduction: `"sum"` or `"mean"` makes all queries count as one, at the cost of one.
+
+        Returns:
+            A dict with `(Q, N)` scores for each group.
         """
         spaces = [member.scored.space for member in self.members]
         if groups is None:
@@ -175,16 +224,30 @@ class Fitted(Scorer, Shown):
     def token_scores(
         self, queries: Any, examples: Any, measure: Loss | None = None, *, reduction: Reduction = None
     ) -> Tensor:
-        """The scores of n `examples`, split over the T predictions in their loss: `(Q, n, T)`.
+        """Split the scores of a few examples over the predictions in their loss, as a tensor.
 
-        `examples` takes the same forms as `data`, and is usually a few of it. In a language model, entry `t`
-        is for the prediction made at position `t`, of the next token. Shorter batches are padded with zeros.
+        In a language model, entry `t` belongs to the prediction of token `t + 1`. In general, entries follow
+        the order in which the loss gets the predictions, and the last axis of the model's output is one
+        prediction. To see the scores beside the text, use :meth:`scores_by_token`.
 
         >>> def loss(w, x):
         ...     return torch.nn.functional.mse_loss(w * x, torch.zeros_like(x), reduction="sum") / 2
         >>> x = torch.tensor([[1.0, 2.0]])
         >>> fgrad.influence.fit(loss, torch.ones(()), x, method="dot").token_scores(x, x)
         tensor([[[ 5., 20.]]])
+
+        Args:
+            queries: The Q examples to explain, in any form that data takes.
+            examples: The n examples themselves, in any form that data takes. Usually a few of the data.
+            measure: What to explain at each query. It has the signature of the loss, and defaults to it.
+            reduction: `"sum"` or `"mean"` makes all queries count as one, at the cost of one.
+
+        Returns:
+            The scores, `(Q, n, T)`, for T predictions. Shorter batches are padded with zeros.
+
+        Note:
+            What an example changes through weight decay, or through the divisors of a loss with several
+            terms, is left out. A loss in which examples interact is refused.
         """
         if isinstance(examples, TopK):
             raise TypeError("examples is a result of top_k. Give that to scores_by_token, with a tokenizer.")
@@ -217,11 +280,10 @@ class Fitted(Scorer, Shown):
         by: By = "input",
         reduction: Reduction = None,
     ) -> TokenScores:
-        """The scores of each query's own training examples, split over their tokens, or `of="query"` its own.
+        """Show which tokens of each query's top training examples carry their scores.
 
-        `top` is what `top_k` returns, or indices: `(Q, k)`, or `(k,)` for all queries. With `by="input"`, a
-        token gets the part of the gradient that enters the layers at its position, so a prompt has shares
-        too. With `by="label"`, it gets the part that comes from the loss of predicting it.
+        A notebook shows the texts shaded, and a terminal lists their strongest tokens. Each pair of a query
+        and an example takes a few passes over that one text.
 
         >>> import types
         >>> ids = torch.tensor([[0, 1], [2, 2]])
@@ -230,6 +292,34 @@ class Fitted(Scorer, Shown):
         >>> found = fitted.scores_by_token(torch.tensor([[1, 2, 1]]), [0], letters)
         >>> found.tokens[0][0], found.values[0][0]
         (['a', 'b'], tensor([0., 2.]))
+
+        Args:
+            queries: The Q examples to explain, in any form that data takes.
+            top: What `top_k` returns, also that of an index. Or training indices, `(Q, k)`, or `(k,)` for
+                the same examples under all queries.
+            tokenizer: What decodes the token ids. These are the batch's `input_ids`, or else its first tensor
+                of integers, and the model must look them up in an embedding.
+            measure: What to explain at each query. It has the signature of the loss, and defaults to it.
+            of: Whose tokens to split each score over, those of the `"example"` or those of the `"query"`.
+            by: With `"input"`, a token gets what the parameters learn while they read it. So a prompt has
+                shares although it has no labels, and the last token of a causal model has none. With
+                `"label"`, a token gets what comes from the loss of predicting it. The loss must then give its
+                labels to `cross_entropy`, `nll_loss` or `gather`.
+            reduction: `"sum"` or `"mean"` makes all queries count as one. Not with `of="query"`.
+
+        Returns:
+            A :class:`TokenScores`. Padding is left out, and a decoder's tokens follow the encoder's.
+
+        Note:
+            The tokens' values and the result's `rest` add up to the score. For GPT-2, Llama or T5, the rest
+            is only rounding. It holds what belongs to no one token:
+
+            - layers after a pooling, such as a classifier's head, and the experts of a mixture;
+            - convolutions, and the attention and recurrent layers of `torch.nn`;
+            - penalties, and what an example changes through the divisors of a loss with several terms;
+            - with `of="query"`, the error of `"ekfac_cg"`, whose parts add up only approximately.
+
+            With `of="query"`, the method `"cg"` takes a solve for each example.
         """
         check_tokenizer(tokenizer)
         if of not in get_args(Of) or by not in get_args(By):
@@ -248,13 +338,21 @@ class Fitted(Scorer, Shown):
 
     @joint
     def on(self, data: Any) -> Fitted:
-        """The same fit, scoring other examples: a few of the training data, or candidates to add to it.
+        """Score other examples with the same fit: a part of the training data, or candidates to add to it.
 
-        The curvature and the N of the unit stay. Adding an example has the opposite sign of its score.
+        The curvature and the N by which scores are divided stay as they are. The effect of adding an example
+        is minus its score.
 
         >>> fitted = fgrad.influence.fit(lambda w, x: x[0] @ w, torch.ones(2), torch.eye(2), method="dot")
         >>> fitted.on(torch.ones(1, 2)).scores(torch.tensor([[3.0, 4.0]]))
         tensor([[7.]])
+
+        Args:
+            data: The examples, in any form that data takes. If examples interact, there must be at least
+                three, and at least a quarter of a batch.
+
+        Returns:
+            A :class:`Fitted` whose indices follow `data`.
         """
         first = self._first.on(data)
         check_ranks_agree(first)
@@ -262,7 +360,10 @@ class Fitted(Scorer, Shown):
 
     @joint
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Store what fitting has found, for `fgrad.influence.load`. It reads the data for a fingerprint.
+        """Store the fit in a file, so that :func:`load` can skip the fitting.
+
+        The file holds the settings and the factored curvature, but no code, weights or data. To let `load`
+        check those, `save` reads the data and runs the loss over it once.
 
         >>> import os, tempfile
         >>> fitted = fgrad.influence.fit(lambda w, x: x[0] @ w, torch.ones(2), torch.eye(2), method="dot")
@@ -270,6 +371,13 @@ class Fitted(Scorer, Shown):
         ...     fitted.save(f"{folder}/fit.safetensors")
         ...     os.listdir(folder)
         ['fit.safetensors']
+
+        Args:
+            path: The file to write, such as `"fit.safetensors"`. With `group=`, rank 0 writes it.
+
+        Note:
+            A fit with a curvature cannot be saved after :meth:`on`. Save it first, and call `on` again after
+            loading.
         """
         saving.save(self.members, path)
 

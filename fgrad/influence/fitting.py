@@ -49,22 +49,11 @@ def fit(
     progress: bool = True,
     **options: Any,
 ) -> Fitted:
-    """Prepare to score the N training examples in `data` against queries, through `params`.
+    """Prepare to score a trained model's training examples against queries.
 
-    A score is the predicted change of the query's measurement if the training example is removed:
-    `g_q · (H + damping * I)⁻¹ g_i / N`, with H the `curvature` of the mean loss in `params`: "ggn",
-    "hessian" or "empirical_fisher". "auto" is "ggn" if the model's output can be found, else "hessian".
-    It may also be a `Curvature` at the same `params`, such as that of a sample of the data, or its `ekfac()`.
-    `method` says how H is inverted: "exact", "cg", "lissa", "arnoldi", "ekfac", "ekfac_cg", "datainf" or
-    "trak", each with its `options`. "dot" and "cos" use no curvature and have no unit.
-
-    `loss(params, *batch)` is an ordinary batch loss. `data` is a tuple of tensors or NumPy arrays, one
-    tensor, a mapping, a list of rows, a `Dataset` or a `DataLoader`; indices follow the dataset, however a
-    loader shuffles. A sampler weighs each example by its chance, and one that is never drawn scores 0.
-    `batch_size` defaults to a loader's own, else 256; fewer run at once where memory requires. `in_axes` is
-    as for `per_example_grad`. `within` maps names to indices, and narrows those tensors to these entries.
-    `group` is a process group of `torch.distributed`, whose ranks then share the work. `params` is copied,
-    `data` is not.
+    A score is the predicted change of a query's measurement if the training example is removed:
+    `g_q · (H + damping * I)⁻¹ g_i / N`. Here H is the curvature of the training loss in `params`, and N is
+    the number of training examples. See :doc:`/docs/explanation/influence`.
 
     >>> def loss(mean, y):
     ...     return torch.nn.functional.mse_loss(mean.expand_as(y), y)
@@ -72,6 +61,112 @@ def fit(
     >>> fitted = fgrad.influence.fit(loss, y.mean(), y, damping=0.0)
     >>> fitted.scores(torch.tensor([5.0]))  # without the last example, the loss at 5 would rise
     tensor([[-4.0000, -2.0000,  6.0000]])
+
+    Args:
+        loss: The training loss of a batch, `loss(params, *batch)`. It may not draw random numbers without a
+            key, so put the model in eval mode.
+        params: The trained parameters to score through, as a tensor or a tree of them. They are copied.
+        data: The training data, in any form of :doc:`/docs/reference/data`. Do not change it in place later.
+        method: How the curvature is inverted. The methods are listed below.
+        curvature: `"ggn"`, `"hessian"`, `"empirical_fisher"` or a :class:`~fgrad.curvature.Curvature`.
+            `"auto"` is `"ggn"` if the model's output is found in the loss, and otherwise `"hessian"`.
+        damping: The number that is added to the curvature's diagonal, or `"auto"`.
+        batch_size: The most examples to run at a time. The default is a loader's own size, or else 256, and
+            fewer run where memory requires. It changes the scores only if the examples of a batch interact.
+            Then pass the size of the training; without any size, up to 8,192 examples count as one batch.
+        in_axes: The example axis of each batch argument, in the data and in the queries: `1` for time-major
+            arguments, and `None` for those that all examples share.
+        within: A mapping from filters to indices, such as `{"fc.weight": np.s_[:, :8]}`. Only those entries
+            of the named tensors count. Other tensors count whole.
+        group: A process group of `torch.distributed`, whose ranks share the work. Every rank makes the same
+            calls with all of the data. See :doc:`/docs/how-to/large-models`.
+        progress: Whether to show a bar once a pass has taken two seconds, in a terminal or a notebook.
+        **options: The options of the chosen method.
+
+    Returns:
+        A :class:`Fitted`, which answers queries. Its repr shows the method, the curvature and the damping.
+
+    Raises:
+        FloatingPointError: A gradient holds NaN or inf. The message has the index of the example.
+        MemoryError: The method would not fit in memory. The message names one that does.
+        fgrad.curvature.CurvatureError: The loss has no curvature that the method can use.
+        fgrad.curvature.NotPositiveError: The damped curvature is not positive definite. Raise `damping`.
+
+    .. rubric:: Methods
+
+    P is the number of parameters, and C is the number of outputs of one example.
+
+    - `"exact"` factors a matrix whose side is the smaller of P and N·C. It suits a side of up to about
+      10,000.
+    - `"trak"` keeps one direction of each example's curvature, which for a classifier is the margin. It suits
+      classifiers and regression. With `dim`, or beyond 8,192 examples, it projects the gradients at random.
+      Options: `dim=None` (4,096 where needed) and `seed=0`.
+    - `"ekfac"` inverts a Kronecker block for each tensor. It suits large models, large data and sequences.
+      Options: `samples=1`, as for :meth:`~fgrad.curvature.Curvature.ekfac`, and `tolerance`. That is the
+      share by which an inverted eigenvalue may move where this makes a dense layer faster to score. It
+      defaults to 0.01 in float32, and to 0 in float64.
+    - `"ekfac_cg"` refines EK-FAC for each query, by a few steps of conjugate gradients on a fixed sample of
+      the data. A query costs about `3 * iterations * sample_size` gradients of one example, whatever N is.
+      The steps need not converge, so its scores add up over queries only approximately. It cannot sample a
+      stream, or examples that interact. Options: those of `"ekfac"`, `sample_size=256` and `iterations=5`.
+    - `"cg"` solves for each query by conjugate gradients, with a pass over the data for each iteration. It
+      gives exact results for a few queries, and warns if it does not converge. Options: `tolerance` (1e-3 in
+      float32, 1e-8 in float64) and `iterations=200`.
+    - `"lissa"` solves by LiSSA's recursion, and is there for comparison. It has the options of `"cg"`, which
+      needs fewer passes.
+    - `"arnoldi"` inverts the top eigenpairs. In other directions only the damping counts, and under `"ggn"`
+      the weight decay. It suits many queries under the Hessian. Options: `rank=100`, and those of `"cg"`.
+    - `"datainf"` averages the examples' own inverses for each tensor, with one more pass for each call. It
+      is there for comparison on LoRA.
+    - `"dot"` and `"cos"` give the product and the cosine of the two gradients. Their scores have no unit.
+      They ignore `curvature` and `damping`, and they alone take complex parameters.
+
+    `"trak"`, `"ekfac"`, `"ekfac_cg"` and `"datainf"` do not take the Hessian. `"trak"` and `"datainf"` take
+    no penalty but weight decay, and no loss in which examples interact.
+
+    .. rubric:: What "auto" chooses
+
+    **The method** is `"exact"` up to a side of 4,096, then `"trak"` up to 8,192 examples of at most 100
+    outputs, and otherwise `"ekfac"`. The first two are passed over if they need more than 4 GiB or 5·10¹¹
+    multiplications. Under the Hessian it is `"exact"` up to 2,048 parameters, and otherwise `"cg"`.
+
+    Where it has chosen `"ekfac"`, a call with few queries *steps up* to `"ekfac_cg"`, and the repr says how
+    few. **So a query's scores can differ between a small call and a large one.** Name a method to avoid that.
+    The step up is for at most 8 queries and 2²⁴ parameters, and may cost 5·10¹² operations or two passes over
+    the data. A reduction counts as one query. It is left out if the gradients show that training stopped
+    early, since EK-FAC alone then predicts retraining better.
+
+    **The curvature** is also the Hessian for a linear model of up to 2,048 parameters whose loss is not
+    convex, if the method takes the Hessian.
+
+    **The damping** is 1% of the curvature's largest eigenvalue. Under EK-FAC it is 4 times the mean
+    eigenvalue and at most 0.3% of the largest; if training stopped early, it is that 0.3%. Where the training
+    gradients cancel, as at a true minimum, it shrinks by up to 1,000 times, except under EK-FAC of a network.
+    For a convex model, `"exact"`, `"cg"`, `"ekfac"` and `"trak"` may lower it further, so that unscaled
+    features keep their effect. It also makes up for negative eigenvalues of the Hessian or of a penalty.
+
+    .. rubric:: A curvature of your own
+
+    - It stands for H alone. The gradients and N are those of this call's `loss` and `data`.
+    - It must be made at the same `params` and with the same `group`, and cannot be combined with `within`.
+    - The result of `kfac()` or `ekfac()` is inverted by `"ekfac"`, and can serve several fits at any damping.
+    - If it comes from other data or another loss, the automatic damping never shrinks, and the fit can be
+      saved or indexed only with `"ekfac"` or `"arnoldi"`.
+
+    .. rubric:: Limits
+
+    - A loss whose gradient is not its slope, as with a target under `detach()`, is an error except for
+      `"dot"`, `"cos"` and the empirical Fisher. :func:`unrolled` scores such a loss.
+    - `fit` finds out how the loss combines its examples, and checks that on every batch, which takes one to
+      three forward passes. It misses weights such as `s / s.max()` if they differ only between batches.
+      Whether the model mixes its rows is checked on the first batches, as far as they fit in memory.
+    - If it cannot tell what the loss divides by, it treats the examples as interacting, and the repr says so.
+      That happens with a Python loop that skips the tasks which a batch lacks. Write
+      `((losses * mask).sum(0) / mask.sum(0).clamp(min=1)).sum()` instead. Such a divisor for each column is
+      recognised up to 2²⁸ columns times parameters.
+    - Where examples interact, the part of the loss after `apply` runs once for each example. If the model
+      itself mixes its rows, as batch norm does in train mode, the whole loss does.
+    - Tensors in `params` that no batch reaches are named in a warning.
     """
     _check_choice("method", method, ["auto", *METHODS])
     if not isinstance(curvature, Curvature):
@@ -155,15 +250,22 @@ def _check_options(method: str, options: Mapping[str, Any]) -> None:
 
 
 def ensemble(members: Iterable[Fitted], weights: Sequence[float] | Tensor | None = None) -> Fitted:
-    """The mean of several fits' scores, or their sum with `weights`. All must score the same `data`.
+    """Average the scores of several fits, such as those of models that were trained from other seeds.
 
-    Models trained from other seeds average out the noise of a single run. One that was fitted on a part of
-    the data scores all of it after `.on(data)`.
+    That averages out the noise of a single run. All fits must score the same data objects. A model that was
+    fitted on a part of the data scores all of it after :meth:`Fitted.on`.
 
     >>> loss, x = lambda w, x: (x @ w).square().sum() / 2, torch.eye(2)
     >>> fits = [fgrad.influence.fit(loss, w, x, method="dot") for w in (torch.ones(2), 3 * torch.ones(2))]
     >>> fgrad.influence.ensemble(fits).scores(x[:1])
     tensor([[5., 0.]])
+
+    Args:
+        members: The fits.
+        weights: A factor for each fit in the sum of their scores. The default gives the mean.
+
+    Returns:
+        A :class:`Fitted`.
     """
     fits = list(members)
     if not fits or not all(isinstance(fitted, Fitted) for fitted in fits):

@@ -40,11 +40,10 @@ def load(
     group: Any = None,
     progress: bool = True,
 ) -> Fitted:
-    """A fit that `Fitted.save` stored. If the loss, `params` or `data` have changed, the error says which.
+    """Read a fit that :meth:`Fitted.save` has stored.
 
-    For an ensemble or `tracin`, `params` is a list with a tree for each member, and `loss` may be one too.
-    The other arguments are those of `fit`, and need not be as they were then. Where the examples of a batch
-    interact, `batch_size` defaults to the stored one, and no other will do.
+    The file holds no code, weights or data, so you pass those again, and `load` checks that they are the
+    same.
 
     >>> import tempfile
     >>> loss, w, x = lambda w, x: (x @ w).sum(), torch.ones(2), torch.eye(2)
@@ -52,6 +51,30 @@ def load(
     ...     fgrad.influence.fit(loss, w, x, method="cos").save(f"{folder}/fit.safetensors")
     ...     fgrad.influence.load(f"{folder}/fit.safetensors", loss, w, x)
     Fitted(method="cos", 2 training examples, 2 parameters in 1 tensor)
+
+    Args:
+        path: The file.
+        loss: The loss of the fit. For an ensemble whose members have different losses, a list of them.
+        params: The parameters of the fit. For an ensemble or `tracin`, a list with those of each member.
+        data: The training data of the fit, in the same order.
+        batch_size: As for :func:`fit`. If examples interact, it defaults to the stored size and must equal
+            it.
+        in_axes: As for :func:`fit`.
+        group: A process group whose ranks share the work, as for :func:`fit`. It may differ from the fit's.
+        progress: Whether to show a bar during long passes.
+
+    Returns:
+        The :class:`Fitted`.
+
+    Raises:
+        fgrad.StorageError: The file holds no fit, or an argument differs. The message says what has changed.
+
+    Note:
+        The parameters, the data and the tensors that the loss reads, such as frozen weights, must be equal,
+        on whichever device. Numbers such as weight decay must agree to six digits. The loss's code is checked
+        by the gradients of the first 32 examples, and if anything in it differs, by its value on every
+        example. Gradients must agree within 0.1%: within 0.0001% in float64, 3% with TF32, and 10% in half
+        precision. Values must agree within a third of that.
     """
     ranks = Group(group)
     with ranks.jointly():

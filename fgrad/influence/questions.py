@@ -22,11 +22,15 @@ from fgrad.tree.display import counted
 
 
 class TopK(NamedTuple):
-    """The result of `top_k`: each query's `k` scores, and the indices of their training examples.
+    """The result of `top_k`, a named tuple `(values, indices)`.
 
     >>> fitted = fgrad.influence.fit(lambda w, x: x[0] @ w, torch.ones(3), torch.eye(3), method="dot")
     >>> fitted.top_k(torch.tensor([[5.0, 3.0, 7.0]]), k=1).indices
     tensor([[2]])
+
+    Attributes:
+        values: The scores, `(Q, k)`, with the most extreme first.
+        indices: The indices of their training examples in the dataset, `(Q, k)`.
     """
 
     values: Tensor
@@ -35,11 +39,7 @@ class TopK(NamedTuple):
     def table(
         self, texts: Any = None, *, queries: Any = None, tokenizer: Any = None, **columns: Any
     ) -> Ranking:
-        """These results beside their texts, to look at, or for `.to_pandas()`.
-
-        `texts` has an entry for each training example, and `queries` one for each query: a list, a column of
-        a dataset, or with a `tokenizer` the data itself, whose token ids are decoded. Further `columns` have
-        an entry for each training example too.
+        """Put these results beside their texts, as a table to read or to turn into a `DataFrame`.
 
         >>> top = fgrad.influence.TopK(torch.tensor([[7.0, 5.0]]), torch.tensor([[2, 0]]))
         >>> top.table(["red", "green", "blue"], queries=["The sky is"], source="abc")
@@ -47,6 +47,16 @@ class TopK(NamedTuple):
         rank  index  score  source  text
         1     2      +7     c       blue
         2     0      +5     a       red
+
+        Args:
+            texts: An entry for each training example: a list, a column of a dataset, or rows with a `"text"`
+                column. With a `tokenizer`, it may be the training data itself.
+            queries: An entry for each query, in the same forms.
+            tokenizer: What decodes the `input_ids` of `texts` and `queries`.
+            **columns: Further columns with an entry for each training example, such as labels or sources.
+
+        Returns:
+            A :class:`Ranking`.
         """
         return Ranking(self.values, self.indices, texts, queries, tokenizer, columns)
 
@@ -93,15 +103,22 @@ class Scorer:
 
     @joint
     def scores(self, queries: Any, measure: Loss | None = None, *, reduction: Reduction = None) -> Tensor:
-        """Each training example's score for each query, `(Q, N)`.
+        """Score every training example for every query.
 
-        Positive means that the measurement would rise without the example: for a loss, that it helped.
-        `measure` is what to explain at the queries: it has the signature of the loss, and defaults to it.
-        With `reduction="sum"` or `"mean"`, all queries count as one, at the cost of one.
+        A positive score means that the measurement would rise without the example. If the measurement is a
+        loss, the example helped.
 
         >>> fitted = fgrad.influence.fit(lambda w, x: x[0] @ w, torch.ones(2), torch.eye(2), method="dot")
         >>> fitted.scores(torch.tensor([[3.0, 4.0]]), measure=lambda w, x: -x[0] @ w)
         tensor([[-3., -4.]])
+
+        Args:
+            queries: The Q examples to explain, in any form of :doc:`/docs/reference/data`.
+            measure: What to explain at each query. It has the signature of the loss, and defaults to it.
+            reduction: `"sum"` or `"mean"` makes all queries count as one, at the cost of one.
+
+        Returns:
+            The scores, `(Q, N)`, or `(1, N)` with a reduction.
         """
         return self._matrix(self._columns(queries, measure, reduction))
 
@@ -115,14 +132,24 @@ class Scorer:
         largest: bool = True,
         reduction: Reduction = None,
     ) -> TopK:
-        """Each query's `k` highest scores and their training indices: `(values, indices)`, both `(Q, k)`.
+        """Find the training examples with the highest scores for each query.
 
-        With `largest=False`, the lowest. Equal scores go by index. A fit or an index compares all N examples,
-        but never holds the `(Q, N)` scores.
+        Equal scores go by index. A fit compares all N examples without holding the `(Q, N)` scores, unless
+        its loader's sampler skips or reorders examples.
 
         >>> fitted = fgrad.influence.fit(lambda w, x: x[0] @ w, torch.ones(3), torch.eye(3), method="dot")
         >>> fitted.top_k(torch.tensor([[5.0, 3.0, 7.0]]), k=2)
         TopK(values=tensor([[7., 5.]]), indices=tensor([[2, 0]]))
+
+        Args:
+            queries: The Q examples to explain, in any form that data takes.
+            k: How many examples to give for each query.
+            measure: What to explain at each query. It has the signature of the loss, and defaults to it.
+            largest: `False` gives the lowest scores. For a loss, those are the most harmful examples.
+            reduction: `"sum"` or `"mean"` makes all queries count as one, at the cost of one.
+
+        Returns:
+            A :class:`TopK` of `(values, indices)`, both `(Q, k)`.
         """
         _check_k(k, self._sampling.length)
         groups = self._columns(queries, measure, reduction)
@@ -137,15 +164,24 @@ class Scorer:
     def group_effect(
         self, queries: Any, groups: Any, measure: Loss | None = None, *, reduction: Reduction = None
     ) -> Tensor:
-        """The predicted change of each measurement if a group of examples is removed, `(Q, G)`.
+        """Predict how each query's measurement changes if a whole group of training examples is removed.
 
-        `groups` has an entry for each group: training indices, N booleans, or N floats that say which
-        fraction of each example's weight is removed. The effect is the sum of the scores, which understates
-        that of a large group of similar examples.
+        The effect is the sum of the group's scores. That understates the effect of a large group of similar
+        examples.
 
         >>> fitted = fgrad.influence.fit(lambda w, x: x[0] @ w, torch.ones(3), torch.eye(3), method="dot")
         >>> fitted.group_effect(torch.tensor([[5.0, 3.0, 7.0]]), [[0, 1], [2]])
         tensor([[8., 7.]])
+
+        Args:
+            queries: The Q examples to explain, in any form that data takes.
+            groups: A list of G groups. Each is a list of training indices, N booleans, or N floats that say
+                which fraction of each example's weight is removed.
+            measure: What to explain at each query. It has the signature of the loss, and defaults to it.
+            reduction: `"sum"` or `"mean"` makes all queries count as one, at the cost of one.
+
+        Returns:
+            The effects, `(Q, G)`.
         """
         length = self._length()
         masks = self._sampling.taken(removed_fractions(groups, length))

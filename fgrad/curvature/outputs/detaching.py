@@ -34,16 +34,22 @@ _BACKWARD = frozenset([torch.autograd.grad, torch.autograd.backward, Tensor.back
 
 
 def output(value: T) -> T:
-    """Mark a tensor, or a tree of them, as the model's output, in place of the one that fgrad would find.
+    """Mark the model's output inside a loss, in place of the one that :func:`ggn` would find.
 
-    The Gauss-Newton matrix keeps the loss's Hessian in the outputs, and treats the model as linear up to
-    them. If a loss marks any output, only the marked ones count. It returns its argument.
+    The Gauss-Newton matrix treats the model as linear up to the output. The loss must be convex in what you
+    mark. If it marks anything, only the marked outputs count.
 
     >>> def loss(w, x):
     ...     return fgrad.curvature.output(x @ w).cosh().sum()
     >>> fgrad.curvature.ggn(loss, torch.zeros(2), torch.eye(2)).dense()
     tensor([[0.5000, 0.0000],
             [0.0000, 0.5000]])
+
+    Args:
+        value: A tensor, or a tree of them. A complex one counts as its real and imaginary parts.
+
+    Returns:
+        `value` itself.
     """
     for interceptor in reversed(interceptors()):
         if isinstance(interceptor, Detacher):

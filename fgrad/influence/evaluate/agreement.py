@@ -17,11 +17,16 @@ from fgrad.tree.display import counted
 
 @dataclass(frozen=True)
 class Estimate:
-    """A figure and its bootstrap interval. The bounds are NaN if no resamples were asked for.
+    """A figure with its bootstrap interval.
 
     >>> estimate = fgrad.influence.evaluate.Estimate(0.5, 0.4321, 0.6)
     >>> estimate, float(estimate), f"{estimate:.1f}"
     (0.500 [0.432, 0.600], 0.5, '0.5 [0.4, 0.6]')
+
+    Args:
+        value: The figure.
+        low: The lower bound of the interval, or NaN with `resamples=0`.
+        high: The upper bound, or NaN with `resamples=0`.
     """
 
     value: float
@@ -40,10 +45,15 @@ class Estimate:
 
 
 class LeaveOneOut(NamedTuple):
-    """What `leave_one_out` returns.
+    """The result of :func:`leave_one_out`, a named tuple of two :class:`Estimate` values.
 
     >>> fgrad.influence.evaluate.LeaveOneOut._fields
     ('correlation', 'slope')
+
+    Attributes:
+        correlation: Pearson's correlation of the actual with the predicted changes.
+        slope: The least-squares slope of actual on predicted change. 1 means that the scores have the right
+            size, and 0.5 that they are twice too large.
     """
 
     correlation: Estimate
@@ -59,16 +69,27 @@ def lds(
     confidence: float = 0.95,
     key: Tensor | None = None,
 ) -> Estimate:
-    """The linear datamodeling score: how well the `(Q, N)` scores rank the subsets by their measurement.
+    """Measure how well scores predict retraining on subsets, by the linear datamodeling score.
 
-    A subset's prediction is the sum of the scores of the examples that it lacks. The result is the mean over
-    queries of the Spearman correlation between that and `measured`, which is `(M, Q)`, or `(M, S, Q)` and
-    averaged over seeds. A query whose predictions or measurements are all equal counts as 0. The interval
-    resamples the subsets, and holds for these queries.
+    The prediction for a subset is the sum of the scores of the examples that it lacks. The result is the
+    Spearman correlation of these predictions with the measurements, averaged over the queries. Ties share
+    their rank, and a query with nothing but ties counts as 0.
 
     >>> subsets = torch.tensor([[0, 1, 1], [1, 0, 1], [1, 1, 0]])
     >>> fgrad.influence.evaluate.lds([[3.0, 2.0, 1.0]], subsets, [[0.9], [0.4], [0.5]], resamples=0)
     0.500
+
+    Args:
+        scores: The scores of N training examples for Q queries, `(Q, N)`.
+        subsets: M subsets, as `(M, N)` booleans that are true where an example is kept.
+        measured: The measurements after retraining, `(M, Q)`, or `(M, S, Q)` to average over S seeds.
+        resamples: How many bootstrap resamples give the interval. 0 skips it.
+        confidence: The share of the resamples that the interval holds.
+        key: The random key of the bootstrap. The default is `fgrad.random.key(0)`.
+
+    Returns:
+        An :class:`Estimate` between -1 and 1. Its interval resamples the subsets, with the bootstrap's bias
+        corrected. It holds for these queries and for the model that gave the scores.
     """
     predicted, actual, _ = _predicted_and_actual(scores, subsets, measured)
     predicted_ranks, actual_ranks = _Ranks(predicted), _Ranks(actual)
@@ -93,16 +114,26 @@ def leave_one_out(
     confidence: float = 0.95,
     key: Tensor | None = None,
 ) -> LeaveOneOut:
-    """How well the `(Q, N)` scores predict the change that a removal causes: `(correlation, slope)`.
+    """Measure how well scores predict the change that removing one example causes.
 
-    The arguments are as for `lds`, but one subset must keep everything: changes are taken from it. Both
-    figures pool all pairs of a query and another subset. The correlation is Pearson's, and the slope is that
-    of the least-squares line of actual on predicted change, so it is below 1 for scores that are too large.
+    Changes are taken from the subset that keeps everything. All pairs of a query and another subset are
+    pooled, and the intervals resample the subsets.
 
     >>> from fgrad.influence import evaluate
     >>> subsets, measured = evaluate.leave_one_out_subsets(3), [[5.0], [6.0], [4.0], [7.0]]
     >>> evaluate.leave_one_out([[2.0, -2.0, 4.0]], subsets, measured, resamples=0)
     LeaveOneOut(correlation=1.000, slope=0.500)
+
+    Args:
+        scores: The scores of N training examples for Q queries, `(Q, N)`.
+        subsets: `(M, N)` booleans, as from :func:`leave_one_out_subsets`. One row must keep every example.
+        measured: The measurements after retraining, `(M, Q)`, or `(M, S, Q)` to average over S seeds.
+        resamples: How many bootstrap resamples give the interval. 0 skips it.
+        confidence: The share of the resamples that the interval holds.
+        key: The random key of the bootstrap. The default is `fgrad.random.key(0)`.
+
+    Returns:
+        A :class:`LeaveOneOut` of `(correlation, slope)`.
     """
     predicted, actual, kept = _predicted_and_actual(scores, subsets, measured)
     is_whole = kept.all(1)
@@ -132,13 +163,23 @@ def mislabel_auc(
     confidence: float = 0.95,
     key: Tensor | None = None,
 ) -> Estimate:
-    """The chance that a mislabelled example has a higher `suspicion` than a clean one, with ties as half.
+    """Measure how well a ranking finds labels that are known to be wrong.
 
-    Both arguments are `(N,)`; `suspicion` is usually `Fitted.self_influence()`. The interval resamples the
-    mislabelled and the clean examples apart.
+    The result is the chance that a mislabelled example is more suspect than a clean one. Ties count half.
 
     >>> fgrad.influence.evaluate.mislabel_auc([9.0, 1.0, 2.0, 3.0], [True, False, True, False], resamples=0)
     0.750
+
+    Args:
+        suspicion: A number for each example, `(N,)`. Usually it is `self_influence()`.
+        is_mislabelled: `(N,)` booleans that are true where the label is wrong.
+        resamples: How many bootstrap resamples give the interval. 0 skips it.
+        confidence: The share of the resamples that the interval holds.
+        key: The random key of the bootstrap. The default is `fgrad.random.key(0)`.
+
+    Returns:
+        An :class:`Estimate`, where 1 is perfect and 0.5 is chance. Its interval resamples the mislabelled and
+        the clean examples separately.
     """
     values = as_finite("suspicion", suspicion, "(N,)", 1)
     is_wrong = as_booleans("is_mislabelled", is_mislabelled, "(N,)", 1)

@@ -40,12 +40,19 @@ CHUNK_BYTES = 2**22
 
 
 def random_subsets(size: int, count: int, fraction: float = 0.5, *, key: Tensor | None = None) -> Tensor:
-    """`count` random subsets of `size` examples, as `(count, size)` booleans that are true for those kept.
-
-    Each keeps `round(fraction * size)`. A larger `count` adds subsets and leaves the first ones as they are.
+    """Draw random subsets of the training data, all of one size, for :func:`lds`.
 
     >>> fgrad.influence.evaluate.random_subsets(10, 3).sum(1)
     tensor([5, 5, 5])
+
+    Args:
+        size: The number of training examples.
+        count: How many subsets to draw. A larger count leaves the first ones as they are.
+        fraction: The share to keep. Each subset has `round(fraction * size)` examples.
+        key: The random key. The default is `fgrad.random.key(0)`.
+
+    Returns:
+        `(count, size)` booleans that are true where an example is kept.
     """
     require_counts(size=size, count=count)
     if not 0 < fraction < 1 or not 0 < (kept := round(fraction * size)) < size:
@@ -59,12 +66,19 @@ def random_subsets(size: int, count: int, fraction: float = 0.5, *, key: Tensor 
 
 
 def leave_one_out_subsets(size: int, removed: Any = None) -> Tensor:
-    """All `size` examples, then all but one for each index in `removed`, by default every index.
+    """Make the subsets for :func:`leave_one_out`. The first keeps all examples, and each other lacks one.
 
     >>> fgrad.influence.evaluate.leave_one_out_subsets(3, [2, 0]).int()
     tensor([[1, 1, 1],
             [1, 1, 0],
             [0, 1, 1]], dtype=torch.int32)
+
+    Args:
+        size: The number of training examples.
+        removed: The K indices to leave out in turn. The default is every index.
+
+    Returns:
+        `(K + 1, size)` booleans that are true where an example is kept.
     """
     require_counts(size=size)
     indices = torch.arange(size) if removed is None else as_tensor("removed", removed, "(K,)", 1)
@@ -75,11 +89,7 @@ def leave_one_out_subsets(size: int, removed: Any = None) -> Tensor:
 
 
 class Trainer:
-    """A recipe for training, to run on all of `data` or on many subsets at once.
-
-    `loss(params, *batch)` is an ordinary batch loss. `init` is the initial parameters, or a function from a
-    key to them. `data` is as for `fit`, and is read into memory as one batch. Each epoch is shuffled anew and
-    ends in a short batch if need be; with `batch_size=None` it is one step on all the examples.
+    """A recipe for training a small model, to run on all of the data or on many subsets at once.
 
     >>> trainer = fgrad.influence.evaluate.Trainer(
     ...     lambda w, x: (w - x).square().mean() / 2,
@@ -92,6 +102,26 @@ class Trainer:
     Trainer(3 training examples, 1 epoch in full batches)
     >>> trainer.train()
     tensor(3.)
+
+    Args:
+        loss: The training loss of a batch, `loss(params, *batch)`.
+        init: The initial parameters, which are copied. Or a function from a random key to them, which gives
+            each seed its own.
+        data: The training data, in any form of :doc:`/docs/reference/data`, with examples on axis 0. It is
+            read into memory as one batch, on the parameters' device.
+        optimizer: An optimizer from :mod:`fgrad.optim`.
+        epochs: The number of epochs. Each is shuffled anew.
+        batch_size: The examples in a step. `None` makes each epoch one step on all examples. An epoch may end
+            in a short batch, unless `data` is a loader of this batch size with `drop_last=True`.
+        progress: Whether to show a bar during long trainings.
+
+    Note:
+        The loss gets no key and returns no buffers. So dropout must be off or have a fixed key, and the
+        running statistics of batch norm stay as they are.
+
+        A trainer keeps the values that the variables of `loss`, `init` and the optimizer's schedule had when
+        it was made, so you can make several in a loop. If the data, or anything that those functions read, is
+        changed in place, its calls raise an error.
     """
 
     @one_call()
@@ -141,12 +171,19 @@ class Trainer:
 
     @one_call()
     def train(self, subset: Any = None, *, key: Tensor | None = None) -> Tree:
-        """The parameters after training on all the data, or where the `(N,)` booleans `subset` are true.
+        """Train one model.
 
         >>> loss, x = lambda w, x: (w - x).square().mean() / 2, torch.tensor([1.0, 2.0, 6.0])
         >>> trainer = fgrad.influence.evaluate.Trainer(loss, x[0], x, optimizer=fgrad.optim.sgd(1), epochs=1)
         >>> trainer.train([True, False, True])
         tensor(3.5000)
+
+        Args:
+            subset: `(N,)` booleans that are true for the examples to train on. The default is all of them.
+            key: The key for `init` and the order of the examples. The default is `fgrad.random.key(0)`.
+
+        Returns:
+            The trained parameters.
         """
         self._check_unchanged()
         kept = self._one_subset(subset)
@@ -165,18 +202,35 @@ class Trainer:
         key: Tensor | None = None,
         chunk_size: int | None = None,
     ) -> Tensor:
-        """Train `seeds` models on each of the `(M, N)` subsets, and measure each on each query: `(M, S, Q)`.
+        """Train a model on each subset, and measure it on each query.
 
-        `queries` and `measure` are as for `Fitted.scores`. Seed `s` of subset `m` is the model that `train`
-        gives for `fold_in(fold_in(key, s), m)`. With `paired` the key is `fold_in(key, s)`, so all subsets
-        share a seed's initial parameters and order of examples. Up to `chunk_size` models whose subsets have
-        the same size train together, and only their measurements are kept.
+        Models whose subsets have the same size train together, and only their measurements are kept. With a
+        weighted sampler, or batches that cannot be sliced, they train one at a time.
 
         >>> from fgrad.influence import evaluate
         >>> loss, x = lambda w, x: (w - x).square().mean() / 2, torch.tensor([1.0, 2.0, 6.0])
         >>> trainer = evaluate.Trainer(loss, x[0], x, optimizer=fgrad.optim.sgd(1), epochs=1)
         >>> trainer.retrain(evaluate.leave_one_out_subsets(3), torch.zeros(1)).flatten()
         tensor([4.5000, 8.0000, 6.1250, 1.1250])
+
+        Args:
+            subsets: `(M, N)` booleans that are true where an example is kept. Examples that a loader's
+                sampler never draws are in no subset.
+            queries: The Q examples to measure on, in any form that data takes.
+            measure: What to measure at each query. It defaults to the loss, with any weight decay in it.
+            seeds: How many models S to train on each subset.
+            paired: Whether all subsets share a seed's initial parameters and order of examples.
+            key: The default is `fgrad.random.key(0)`. Seed `s` of subset `m` is the model that `train` gives
+                for `fold_in(fold_in(key, s), m)`, or with `paired` for `fold_in(key, s)`.
+            chunk_size: How many models train together, which changes results only by rounding. The default
+                fits their parameters and batches into 4 MiB, which suits a CPU's cache.
+
+        Returns:
+            The measurements, `(M, S, Q)`.
+
+        Raises:
+            FloatingPointError: A measurement is not finite. The message has the subset, the seed and the
+                query.
         """
         self._check_unchanged()
         kept = self._checked(as_booleans("subsets", subsets, "(M, N)", 2), "subsets")
@@ -212,7 +266,7 @@ class Trainer:
 
     @one_call()
     def replay(self, subset: Any = None, *, key: Tensor | None = None) -> tuple[Tree, list[Tensor]]:
-        """The initial parameters and each step's example indices in `train(subset, key=key)`.
+        """Give the start and the batches of a call of `train`, so that `unrolled` can follow the same run.
 
         >>> loss, x = lambda w, x: (w - x).square().mean(), torch.ones(5)
         >>> sgd = fgrad.optim.sgd(0.1)
@@ -220,6 +274,13 @@ class Trainer:
         >>> initial, batches = trainer.replay()
         >>> [len(indices) for indices in batches]
         [3, 2, 3, 2]
+
+        Args:
+            subset: As for :meth:`train`.
+            key: As for :meth:`train`.
+
+        Returns:
+            The initial parameters, and a list with the example indices of each step.
         """
         self._check_unchanged()
         keys = key_or_default(key)[None]

@@ -39,9 +39,11 @@ _LEAST_CANDIDATES = 50
 
 
 class Index(Scorer):
-    """Scores of the N examples whose rows are stored in a folder. Made by `index`.
+    """Answers queries from the rows that :func:`index` has stored.
 
-    Scores have the unit of the fit.
+    Scores have the unit of the fit. `top_k` gives the fit's own values, while `scores`, `group_effect` and
+    `self_influence` are estimates from the rows. Rows that needed no projection are exact. `len(index)` is N,
+    which counts appended and removed examples too.
 
     >>> import tempfile
     >>> fitted = fgrad.influence.fit(lambda w, x: x[0] @ w, torch.ones(3), torch.eye(3), method="dot")
@@ -70,12 +72,10 @@ class Index(Scorer):
         rescore: bool | Literal["auto"] = "auto",
         candidates: int | None = None,
     ) -> TopK:
-        """Each query's `k` highest scores and their indices, as for a fit.
+        """Find the training examples with the highest scores for each query.
 
-        The rows suggest `candidates` examples for each query, by default `10 * k` and at least 50. These are
-        read and scored exactly. Where their data is not at hand, the rows' estimates stand, with a warning;
-        `rescore=True` makes that an error. With `rescore=False`, no candidate is read. `exclude` has
-        indices, or N booleans, for examples to leave out of this question.
+        The rows suggest candidates, and only those are read from the data and scored by the fit. So the
+        values are exact, but an example that its row underrates can be missed. Equal scores go by index.
 
         >>> import tempfile
         >>> fitted = fgrad.influence.fit(lambda w, x: x[0] @ w, torch.ones(3), torch.eye(3), method="dot")
@@ -83,6 +83,26 @@ class Index(Scorer):
         ...     index = fgrad.influence.index(fitted, folder, dim=2)
         ...     index.top_k(torch.tensor([[5.0, 3.0, 7.0]]), k=2, exclude=[2])
         TopK(values=tensor([[5., 3.]]), indices=tensor([[0, 1]]))
+
+        Args:
+            queries: The Q examples to explain, in any form that data takes.
+            k: How many examples to give for each query.
+            measure: What to explain at each query. It has the signature of the loss, and defaults to it.
+            largest: `False` gives the lowest scores. For a loss, those are the most harmful examples.
+            reduction: `"sum"` or `"mean"` makes all queries count as one, at the cost of one.
+            exclude: Examples to leave out of this question, as indices or N booleans.
+            rescore: With `"auto"`, candidates whose data is missing, changed or unreadable keep their
+                estimates, with a warning. `True` makes that a `ValueError`. `False` reads no candidate, so
+                all values are estimates.
+            candidates: How many examples to score exactly for each query. The default is `10 * k`, and at
+                least 50. Raise it to miss fewer.
+
+        Returns:
+            A :class:`TopK` of `(values, indices)`, both `(Q, k)`.
+
+        Note:
+            A stream is read up to the last candidate. If examples interact, a candidate's whole batch is
+            read.
         """
         require_counts(k=k)
         count = max(10 * k, _LEAST_CANDIDATES) if candidates is None else candidates
@@ -126,7 +146,7 @@ class Index(Scorer):
 
     @joint
     def self_influence(self) -> Tensor:
-        """Each stored example's score for itself, `(N,)`, from its row alone.
+        """Estimate each example's score for itself, from its row alone.
 
         >>> import tempfile
         >>> x = torch.tensor([[3.0, 4.0], [0.0, 1.0]])
@@ -134,6 +154,9 @@ class Index(Scorer):
         >>> with tempfile.TemporaryDirectory() as folder:
         ...     fgrad.influence.index(fitted, folder).self_influence()
         tensor([25.,  1.])
+
+        Returns:
+            The scores, `(N,)`.
         """
         units = self._features.units(self._store.widths)
 
@@ -145,17 +168,27 @@ class Index(Scorer):
 
     @joint
     def append(self, data: Any) -> range:
-        """Add the examples of `data` after the stored ones, and return their indices.
+        """Add more examples after the stored ones.
 
-        As with `Fitted.on`, the curvature and the N of the unit stay. An interrupted call resumes. If the
-        very same data is there already, it warns, adds nothing, and returns the indices that it has.
-        The index holds on to `data`, for `top_k`, and does not copy it.
+        As with :meth:`Fitted.on`, the curvature and the N by which scores are divided stay as they are. Other
+        processes see the new examples once they open the index again.
 
         >>> import tempfile
         >>> fitted = fgrad.influence.fit(lambda w, x: x[0] @ w, torch.ones(2), torch.eye(2), method="dot")
         >>> with tempfile.TemporaryDirectory() as folder:
         ...     fgrad.influence.index(fitted, folder).append(torch.ones(3, 2))
         range(2, 5)
+
+        Args:
+            data: The examples, in any form that data takes. The index keeps it for `top_k`, without a copy.
+
+        Returns:
+            The indices of the new examples, as a `range`.
+
+        Note:
+            An interrupted call is invisible to queries, and resumes when it gets the same data; until then
+            its shards stay on the disk. If one earlier call has added the very same data, it warns, adds
+            nothing, and returns those indices. Data that only overlaps with earlier data is added in full.
         """
         training = self._training.on(data)
         self._features.prepare()
@@ -176,9 +209,11 @@ class Index(Scorer):
 
     @joint
     def remove(self, examples: Any) -> None:
-        """Erase the rows of some examples for good: by their indices, or by N booleans.
+        """Erase the rows of some examples for good.
 
-        They score 0 from then on, and `top_k` never gives them. All other examples keep their indices.
+        They score 0 from then on, and `top_k` never gives them, in every process that has the index open.
+        Other examples keep their indices and their scores. Keep the removed examples in the data, since
+        opening the index checks that the data is unchanged.
 
         >>> import tempfile
         >>> fitted = fgrad.influence.fit(lambda w, x: x[0] @ w, torch.ones(3), torch.eye(3), method="dot")
@@ -187,6 +222,13 @@ class Index(Scorer):
         ...     index.remove([1])
         ...     index.scores(torch.tensor([[5.0, 3.0, 7.0]]))
         tensor([[5., 0., 7.]])
+
+        Args:
+            examples: Their indices, or N booleans.
+
+        Note:
+            An interrupted call has removed all of its examples or none. `index.remove(index.removed)` erases
+            any rows that it left on the disk.
         """
         chosen = _mask("examples", examples, len(self))
         if len(set(self._group.gather(fingerprint.of_tensor(chosen)))) > 1:

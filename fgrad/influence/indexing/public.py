@@ -37,20 +37,51 @@ def index(
     appended: Sequence[Any] = (),
     repair: bool = False,
 ) -> Index:
-    """Store a row for each training example in the folder `path`, so that queries need no pass over the data.
+    """Store the training gradients on disk in short form, so that queries need no pass over the data.
 
-    A row is the preconditioned gradient, projected at random to `dim` numbers if it is longer. The same call
-    builds the index, resumes an interrupted build, or opens a finished one. If the folder was built from
-    other weights, settings or data, or with another loss, the error says which.
-
-    `appended` lists data that `append` has added earlier, so that `top_k` can read it. With `repair`, damaged
-    and missing shards are computed again.
+    The index has a row for each training example: its preconditioned gradient, projected at random to `dim`
+    numbers if it is longer. The same call builds the index, resumes an interrupted build, or opens a finished
+    one. See :doc:`/docs/how-to/gradient-index`.
 
     >>> import tempfile
     >>> fitted = fgrad.influence.fit(lambda w, x: x[0] @ w, torch.ones(3), torch.eye(3), method="dot")
     >>> with tempfile.TemporaryDirectory() as folder:
     ...     fgrad.influence.index(fitted, folder).scores(torch.tensor([[5.0, 3.0, 7.0]]))
     tensor([[5., 3., 7.]])
+
+    Args:
+        fitted: A result of `fit`, `load`, `ensemble` or `tracin`. The methods `"cg"`, `"lissa"`, `"datainf"`
+            and `"ekfac_cg"` are refused, since they read the data again for each gradient.
+        path: The folder. It must be new, be empty or hold this index.
+        dim: The most numbers in a row, for each member of an ensemble. Each takes 4 bytes on disk, or twice
+            that in float64 or for complex parameters. An estimated score is off by about
+            `sqrt(s_q * s_i / dim)`, where `s_q` and `s_i` are the self-influences of query and example.
+        seed: The seed of the projection.
+        appended: When you open an index again, a list with the data of each earlier :meth:`Index.append`.
+            Without it, `top_k` gives only estimates for those examples.
+        repair: Whether to check every shard, and compute the damaged and missing ones again. Those of
+            appended examples need `appended`. The two `.safetensors` files in the folder cannot be rebuilt.
+
+    Returns:
+        An :class:`Index`.
+
+    Raises:
+        ValueError: The folder was built from other weights, settings, data or another loss, or with another
+            `dim` or `seed`. The checks are those of :func:`load`, and read the data once.
+        fgrad.StorageError: A file is missing, damaged or of a newer version, the disk is full, the folder
+            holds other files, or another process is writing to it.
+
+    Note:
+        - A new fit with the same settings opens the index, even if its automatic choices come out otherwise.
+          A damping that you give must agree within 0.1%. The index then uses what it was built with.
+        - A curvature of your own is compared to about 1%, or 0.01% in float64. If rounding on another device
+          makes the index refuse it, `load` the saved fit there instead of fitting again.
+        - Where `method="auto"` steps up for a few queries, the index does too, which reads a sample of the
+          data. To avoid that, open the same index with a fit of `method="ekfac"`.
+        - A crash loses at most the shard that each rank was working on.
+        - If the fit has a `group`, all ranks make each call, and need one folder that all can see. Any number
+          of ranks can read or resume what another number has built.
+        - Writing takes a lock by `flock`, which some network mounts keep to each host. Reading takes none.
     """
     if not isinstance(fitted, Fitted):
         raise TypeError(f"index takes a result of fgrad.influence.fit, but got {describe(fitted)}.")
