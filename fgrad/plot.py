@@ -1,4 +1,11 @@
-"""Pictures of influence. They need matplotlib, which the `plot` extra installs."""
+"""Pictures of influence scores. They need matplotlib, which the `plot` extra installs.
+
+Each function returns a matplotlib `Figure`, which shows as the last value of a notebook cell and has
+`savefig`. It is not registered with pyplot, and it follows matplotlib's style, such as `"dark_background"`.
+
+- Which examples mattered: `top_examples` for images, and `tokens` for texts.
+- Where and when they acted: `by_layer` and `by_step`.
+"""
 
 from __future__ import annotations
 
@@ -36,15 +43,24 @@ def top_examples(
     labels: Any = None,
     query_labels: Any = None,
 ) -> Figure:
-    """A row of training images for each query, with their scores. `top` is what `top_k` returns.
+    """Draw a row of training images for each query, with their scores.
 
-    `images` and `queries` are anything that an int indexes, such as a tensor or a `Dataset` whose items start
-    with the image. An image is `(H, W)`, or has 1, 3 or 4 channels first or last. `labels` has one for each
-    training example.
+    An image is `(H, W)`, or has 1, 3 or 4 channels first or last. Each is scaled to its own range.
 
     >>> top = torch.tensor([[0.5, -0.2]]), torch.tensor([[3, 1]])
     >>> len(fgrad.plot.top_examples(torch.rand(4, 8, 8), top, labels="abcd").axes)
     2
+
+    Args:
+        images: The training images, as anything that an int indexes, such as a tensor or a `Dataset` whose
+            items start with the image.
+        top: The `(values, indices)` that `top_k` returns.
+        queries: An image for each query, to draw at the start of its row.
+        labels: A label for each training example.
+        query_labels: A label for each query.
+
+    Returns:
+        A matplotlib `Figure`.
     """
     if not (isinstance(top, (tuple, list)) and len(top) == 2):
         raise TypeError(f"top is the (values, indices) that top_k returns, but got {describe(top)}.")
@@ -72,13 +88,20 @@ def top_examples(
 
 
 def by_layer(parts: Mapping[str, Any], *, limit: int = 20) -> Figure:
-    """A bar for each entry of what `scores_by` returns: the sum of its positive scores, and of its negative.
+    """Draw a bar for each layer or group, with the sums of its positive and of its negative scores.
 
-    Index the scores first to see one query or one example. Past `limit` bars, the smallest are added up.
+    Where both signs occur, a mark shows the net sum. Index the scores first to see one query or one example.
 
     >>> parts = {"body": torch.tensor([0.5, -0.1]), "head": torch.tensor([2.0, 1.0])}
     >>> [label.get_text() for label in fgrad.plot.by_layer(parts).axes[0].get_yticklabels()]
     ['body', 'head']
+
+    Args:
+        parts: A mapping from names to scores, as `scores_by` returns it.
+        limit: The most bars to draw. Beyond it, the smallest are added up in one bar.
+
+    Returns:
+        A matplotlib `Figure`.
     """
     if not isinstance(parts, Mapping) or not parts:
         raise TypeError(f"parts maps names to scores, as scores_by returns them, but is {describe(parts)}.")
@@ -109,16 +132,24 @@ def by_layer(parts: Mapping[str, Any], *, limit: int = 20) -> Figure:
 
 
 def by_step(scores: Any, *, labels: Any = None, unit: str = "step") -> Figure:
-    """When examples acted. `scores` is `(steps, n)`: one query's part of what `scores_by_step` returns.
+    """Draw when training examples acted during a recorded run.
 
-    Up to 10 examples get a line each, the running total that ends at their score, and `labels` has one for
-    each. More are added up: each step shows the sum of its positive scores, and of its negative. For
-    `scores_by_epoch`, pass `unit="epoch"`.
+    Up to 10 examples get a line each, which is the running total of their score. For more, each step shows
+    the sum of its positive scores and that of its negative ones. Over all examples of a loss that is a mean,
+    the two mirror each other.
 
     >>> scores = torch.tensor([[1.0, 0.0], [0.0, -0.5], [2.0, 0.0]])
     >>> figure = fgrad.plot.by_step(scores, labels=["planted", "other"])
     >>> figure.axes[0].lines[0].get_ydata().tolist()
     [0.0, 1.0, 1.0, 3.0]
+
+    Args:
+        scores: One query's scores, `(steps, n)`, such as `run.scores_by_step(queries, examples)[0]`.
+        labels: A label for each of up to 10 examples.
+        unit: The name of the horizontal axis. Pass `"epoch"` for `scores_by_epoch`.
+
+    Returns:
+        A matplotlib `Figure`.
     """
     array = _array(scores, "scores")
     if array.ndim != 2 or not array.size:
@@ -166,15 +197,22 @@ def by_step(scores: Any, *, labels: Any = None, unit: str = "step") -> Figure:
 
 
 def tokens(tokens: Sequence[Sequence[str]], scores: Any, *, width: int = 90) -> Figure:
-    """Texts with each token shaded by its score: blue if positive, orange if negative, all on one scale.
+    """Draw texts with each token shaded by its score, blue if positive and orange if negative.
 
-    `tokens` has a list of strings for each text, and `scores` a row for each. A row may be padded with zeros.
-    Of `found = fitted.scores_by_token(...)`, pass `found.tokens[q], found.values[q]`. Lines break at `width`
-    characters.
+    All texts share one scale. For `found = fitted.scores_by_token(...)`, pass `found.tokens[q]` and
+    `found.values[q]`. Scripts that the font DejaVu Sans Mono lacks show as boxes.
 
     >>> figure = fgrad.plot.tokens([["It", " is", " blue"]], torch.tensor([[0.0, 0.1, 2.0]]))
     >>> [text.get_text() for text in figure.axes[0].texts]
     ['It', ' is', ' blue']
+
+    Args:
+        tokens: A list of strings for each text.
+        scores: A row for each text, with a score for each token. A row may be padded with zeros.
+        width: The number of characters at which lines break.
+
+    Returns:
+        A matplotlib `Figure`.
     """
     if isinstance(tokens, str) or not tokens or any(isinstance(text, str) for text in tokens):
         raise TypeError(

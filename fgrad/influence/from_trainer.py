@@ -33,15 +33,46 @@ _SAMPLE = 256  # rows, among which to find a short and a long one
 def from_trainer(
     trainer: Any, trainable: FilterLike | None = None
 ) -> tuple[TrainerLoss, State, DataLoader[Any]]:
-    """`(loss, params, data)` of a `transformers.Trainer`, for `fit`, `tracin` and the curvatures.
+    """Take the loss, the parameters and the data of a `transformers.Trainer`, for `fit` or `tracin`.
 
-    `loss(params, inputs)` is its `compute_loss`, with the model in eval mode and without the optimizer's
-    weight decay. `params` are copies of the parameters that the filter `trainable` selects, by default those
-    that train. `data` is its loader, so indices follow `train_dataset`, and queries are rows like those. For
-    a measure, `loss.outputs(params, inputs)` calls the model.
+    The Trainer need not have trained in this process: you can make one around a saved model, with the dataset
+    and the collator of its training. Neither it nor its model is changed. See
+    :doc:`/docs/how-to/trace-a-fact`.
 
     >>> fitted = fgrad.influence.fit(*fgrad.influence.from_trainer(trainer))  # doctest: +SKIP
     >>> fitted.top_k(trainer.eval_dataset, k=5)  # doctest: +SKIP
+
+    Args:
+        trainer: The Trainer, with its `train_dataset`.
+        trainable: A filter that selects the parameters to score through, such as `"**.mlp"`. The default is
+            those that require grad, such as a peft adapter.
+
+    Returns:
+        The tuple `(loss, params, data)`.
+
+        - `loss(params, inputs)` is the Trainer's `compute_loss`, with its label smoothing, its
+          `compute_loss_func` or your subclass's own. The model runs in eval mode, though `compute_loss`
+          itself finds `model.training` true. `loss.outputs(params, inputs)` calls the model, for a `measure`
+          of your own. Such a measure gets each row alone, unpadded, and the rows need no labels.
+        - `params` are copies of the selected parameters. All other tensors are shared with the model, so it
+          is an error to change them later.
+        - `data` is the Trainer's loader, with its collator and without the columns that the model does not
+          take. Indices follow `train_dataset`, and queries are rows like its own.
+
+    Raises:
+        ValueError: The Trainer runs under FSDP or DeepSpeed, has `compute_loss` or `training_step` set on the
+            instance, or has a `training_step` that changes the inputs or calls the model itself.
+
+    Note:
+        - Weight decay, clipping and the schedule belong to the optimizer and are not in the loss. The damping
+          stands in for them. :func:`record_trainer` follows all three.
+        - Mixed precision is off, since gradients in float16 underflow without the Trainer's scaler. To turn
+          it on, call `fit` under `torch.autocast`.
+        - A collator that masks at random gives each example one fixed mask.
+        - If padding on the left would change the loss of a short text among the first 256, the collator pads
+          on the right.
+        - A query is refused if the collator would replace its own `labels` or mask. Pass such queries as a
+          `DataLoader` with another collator.
     """
     require_trainer(trainer, "For any other loop, write the loss with fgrad.nn.make_functional.")
     if is_sharded(trainer):

@@ -38,9 +38,10 @@ def clipped(text: str, width: int) -> str:
 
 
 class Ranking:
-    """The top training examples of each query, with their texts. Made by `TopK.table`.
+    """A table of each query's top training examples with their texts, made by :meth:`TopK.table`.
 
-    It shows as many queries as fit on a screen. `ranking[q]` shows one query, and a slice some.
+    It prints as many queries as fit on a screen, and shortens long texts. `ranking[q]` shows one query, and a
+    slice shows several.
 
     >>> top = fgrad.influence.TopK(torch.tensor([[7.0], [-0.5]]), torch.tensor([[1], [0]]))
     >>> top.table(["red", "blue"])[1]
@@ -76,13 +77,17 @@ class Ranking:
         }
 
     def to_pandas(self) -> Any:
-        """A `DataFrame` with a row for each query and rank, and the whole texts.
+        """Convert the table to pandas, with all queries and whole texts.
 
         >>> top = fgrad.influence.TopK(torch.tensor([[7.0, 5.0]]), torch.tensor([[1, 0]]))
         >>> top.table(["red", "blue"]).to_pandas()
            query  rank  index  score  text
         0      0     1      1    7.0  blue
         1      0     2      0    5.0   red
+
+        Returns:
+            A `DataFrame` with a row for each query and rank. Its columns are `query`, `query_text` if the
+            queries were given, `rank`, `index`, `score`, any of your own, and `text`.
         """
         queries = [query for query, rows in self._rows.items() for _ in rows]
         rows = [row for own in self._rows.values() for row in own]

@@ -45,11 +45,10 @@ class _Text(NamedTuple):
 
 
 class TokenScores:
-    """Scores split over tokens, for Q queries with k examples each. Made by `Fitted.scores_by_token`.
+    """Scores split over tokens, for Q queries with k examples each, made by :meth:`Fitted.scores_by_token`.
 
-    `tokens[q][j]` is a list of strings, and `values[q][j]` has a score for each. `indices`, `scores` and
-    `rest` are `(Q, k)`, and `rest` is what no token has of a score. All lie on the CPU. A notebook shows the
-    texts shaded, and a terminal their strongest tokens. Index it to see one query or some.
+    A notebook shows the texts shaded, blue for positive and orange for negative. A terminal lists their
+    strongest tokens. Index the result to see one query or several. All its tensors are on the CPU.
 
     >>> import types
     >>> ids = torch.tensor([[0, 1], [2, 2]])
@@ -59,6 +58,25 @@ class TokenScores:
     query 0: bcb
     index  score  rest  strongest tokens
     0      +2     +0    'b' +2
+
+    Attributes:
+        tokens: `tokens[q][j]` is the list of strings of example `j` of query `q`. Padding is left out, and a
+            decoder's tokens follow the encoder's.
+        values: `values[q][j]` is a tensor with a score for each of those tokens.
+        indices: The training indices of the examples, `(Q, k)`.
+        scores: Their whole scores, `(Q, k)`.
+        rest: The part of each score that belongs to no token, `(Q, k)`.
+
+    Note:
+        For GPT-2, Llama or T5, `rest` is only rounding. In other models it holds the shares of:
+
+        - layers after a pooling, such as a classifier's head;
+        - experts, which get the tokens in another order;
+        - convolutions, and the attention and recurrent layers of `torch.nn`;
+        - penalties, and the divisors of a loss with several terms.
+
+        With `of="query"` and the method `"ekfac_cg"`, the parts add up only approximately, and `rest` has the
+        difference.
     """
 
     def __init__(
@@ -86,7 +104,7 @@ class TokenScores:
         self.scores, self.rest = matrix("score", self._dtype), matrix("rest", self._dtype)
 
     def to_pandas(self) -> Any:
-        """A `DataFrame` with a row for each token of each pair of a query and a training example.
+        """Convert the scores to pandas.
 
         >>> import types
         >>> ids = torch.tensor([[0, 1], [2, 2]])
@@ -96,6 +114,9 @@ class TokenScores:
            query  rank  index  position token  score
         0      0     1      0         0     a    0.0
         1      0     1      0         1     b    2.0
+
+        Returns:
+            A `DataFrame` with a row for each token of each pair of a query and a training example.
         """
         rows = [
             (query, rank, text.example, position, *pair)

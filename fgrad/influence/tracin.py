@@ -37,19 +37,49 @@ def tracin(
     group: Any = None,
     progress: bool = True,
 ) -> Fitted:
-    """TracIn: the sum over checkpoints of the learning rate times the product of the two gradients.
+    """Score training examples by TracIn, from the checkpoints of a run.
 
-    `checkpoints` holds one `params` for each, and `learning_rates` then default to 1. If buffers differ
-    between checkpoints, fit each with its own loss and `method="dot"`, and join them with `ensemble`.
-
-    With a loss from `from_trainer`, `checkpoints` may be the Trainer's output folder, or some of the
-    checkpoint folders in it. Each rate then defaults to the mean since the checkpoint before. Where Adam's
-    second moments are stored, the product divides by their root, as Adam's step does. `adam=False` leaves
-    them out, and `adam=True` requires them. The other arguments are those of `fit`.
+    A score is the sum over checkpoints of the learning rate times the product of the query's gradient and the
+    example's. If buffers differ between checkpoints, fit each with its own loss and `method="dot"`, and join
+    the fits with :func:`ensemble`.
 
     >>> loss, x = lambda w, x: (x @ w).square().sum() / 2, torch.eye(2)
     >>> fgrad.influence.tracin(loss, [torch.ones(2), 3 * torch.ones(2)], x, [1.0, 0.5]).scores(x[:1])
     tensor([[5.5000, 0.0000]])
+
+    Args:
+        loss: `loss(params, *batch)`, as for :func:`fit`.
+        checkpoints: A list with the `params` of each checkpoint. With a loss from :func:`from_trainer`, it
+            may be the Trainer's output folder, or a list of checkpoint folders.
+        data: The training examples, as for `fit`.
+        learning_rates: One rate, or one for each checkpoint. The default is 1, and for a folder the mean rate
+            since the checkpoint before it.
+        adam: Whether to divide the product by `√v + ε`, where `v` is Adam's second moment in a folder's
+            `optimizer.pt`. The default does so if it is stored, and `True` requires it.
+        batch_size: The number of examples in a batch, as for `fit`.
+        in_axes: The axis of the examples in each argument of the loss, as for `fit`.
+        within: Restricts the scores to some entries of the parameters, as for `fit`.
+        group: A `torch.distributed` process group whose ranks share the work.
+        progress: Whether to show progress bars.
+
+    Returns:
+        A :class:`Fitted`. One that reads folders has no `save`, since the folders are all that it needs.
+
+    Note:
+        These points concern a Trainer's checkpoint folders.
+
+        - They may hold a whole model, its shards or a peft adapter, which the model must have loaded with
+          `is_trainable=True`. No code is run from any file.
+        - The mean rates follow the Trainer's schedule if that agrees with the stored and logged rates.
+          Otherwise they are interpolated between those, which is exact with `logging_steps=1`. After
+          `save_total_limit`, the first checkpoint's mean starts at step 0. Groups of parameters keep the
+          ratio of their rates. The result's repr lists the rates.
+        - `v` is corrected for its bias, and an entry that no step has moved counts for nothing. The tensors
+          of `optimizer.pt` have no names, so they are matched in the order of the Trainer's optimizer.
+        - Folders whose logs show different runs are refused. So are those in which transformers has split
+          tensors, as it does with the experts of Mixtral.
+        - Beyond 256 MiB of files, one checkpoint at a time is in memory, and each call reads the folders
+          again. An index or an ensemble holds all of them.
     """
     if isinstance(checkpoints, (Mapping, Tensor)):
         raise TypeError(

@@ -64,13 +64,12 @@ def unrolled(
     jit: bool = False,
     progress: bool = True,
 ) -> Unrolled:
-    """Train from `params`, and prepare to score the N training examples by the derivative through that run.
+    """Train a functional model, and score its examples by the derivative through the whole run.
 
-    The schedule is either `epochs`, `batch_size` and a `key` to shuffle by, or `batches`, the indices of each
-    step. A step descends the loss of its batch. To remove an example is to leave it out of its
-    batches. With `dropout_key`, the loss gets one more argument: a new key for each example at each step.
-    `smoothing` steadies Adam and RMSprop on the way back alone; 0 gives the exact derivative.
-    `jit` compiles the steps, which pays in long runs.
+    Unlike :func:`fit`, it needs no damping and no converged model, and it accounts for the optimizer, the
+    schedule and the order of the batches. Give either `epochs`, `batch_size` and `key`, or `batches`. For a
+    loop with `torch.optim`, use :func:`record`. :doc:`/docs/explanation/recorded-runs` says what the scores
+    mean.
 
     >>> def loss(w, x):
     ...     return (w - x).square().mean() / 2
@@ -80,6 +79,52 @@ def unrolled(
     tensor(1.5000)
     >>> run.scores(torch.tensor([5.5]))
     tensor([[-2., -1.,  3.]])
+
+    Args:
+        loss: `loss(params, *batch)`, which each step descends as it is written. If it includes weight decay,
+            score with a `measure` that does not.
+        params: Where training starts. They are copied.
+        data: The training examples, as for `fit`, but not a stream. Of a `DataLoader`, the dataset,
+            `collate_fn`, batch size and the sampler's chances are used, in the main process.
+        optimizer: One from `fgrad.optim`, or your own with `init` and `update`.
+        epochs: The number of passes over the data.
+        batch_size: The number of examples in a step. An epoch keeps its last short batch, unless a loader of
+            this batch size has `drop_last=True`.
+        key: The random key that shuffles each epoch.
+        batches: The indices of each step's examples. They may repeat, and one that never occurs scores 0.
+        dropout_key: If given, the loss gets a key as its last argument, and scoring needs a `measure`, which
+            gets none. Example `i` at step `t` gets `fold_in(fold_in(dropout_key, t), i)`. Examples that
+            interact share the key of the first in their batch. For masks that stay the same in all epochs,
+            put `fgrad.random.split(key, N)` into `data` instead.
+        smoothing: How much `adam`, `adamw` and `rmsprop` are smoothed in the derivative; 0 makes it exact.
+            Training does not change. It adds `smoothing * v / B` under the root, where `v` is the run's last
+            second moment and B the mean batch size. For RMSprop, that is scaled by
+            `(1 - decay**t) / (1 - decay**T)` at step t of T. It also works inside `chain`, or an optimizer of
+            yours that passes their state on as it is. Other optimizers get their exact derivative.
+        in_axes: The axis of the examples in each argument of the loss, as for `fit`.
+        jit: Whether to compile the steps, once for each shape of batch. It pays in runs of a minute or more.
+        progress: Whether to show progress bars.
+
+    Returns:
+        An :class:`Unrolled`, with the trained parameters and the scores.
+
+    Raises:
+        FloatingPointError: A step gives NaN or inf. The message names the step, and the example if known.
+
+    Note:
+        - T steps hold about `2 * sqrt(T)` copies of the parameters and the optimizer's state, and scoring
+          replays each step once. Beyond 1 GiB, the checkpoints nest: L levels hold about `L * T ** (1 / L)`
+          copies and take L - 1 replays. Queries are scored in groups of about 1 GiB, with a pass for each.
+          The time of a step grows with queries times parameters.
+        - Scoring needs second derivatives. fgrad supplies exact ones for `EmbeddingBag`, sparse embeddings
+          and `once_differentiable` Functions that are written in torch.
+        - It takes central differences of CTC, the multi-margin losses, `segment_reduce` and Functions that
+          leave torch, which runs them three or four more times for each query. Such a Function must not draw
+          random numbers, and its backward must be the slope of its forward. An operator with a backward in
+          C++ needs a second derivative of its own.
+        - A target under `detach()` or `no_grad()` is followed. One that goes through `.item()` or NumPy is an
+          error, and so is a change in place to `data` or to what the loss reads.
+        - Buffers are not updated, and a batch with a list of strings or numbers runs one example at a time.
     """
     if not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
         raise TypeError(
@@ -98,14 +143,19 @@ def unrolled(
 
 
 class Unrolled(Scorer):
-    """A training run, and the scores of its N examples. Made by `unrolled`.
+    """A finished training run that scores its N examples, made by :func:`unrolled`.
 
-    `params` is the result of the run, `batches` has each step's indices, and `losses` each step's loss.
-    A score is the first-order change of the measurement if the example is removed from the run.
+    A score is the first-order change of a query's measurement if the example is removed from the run. With a
+    loss as the measurement, positive means that the example helped.
 
     >>> loss, sgd = lambda w, x: (x @ w).mean(), fgrad.optim.sgd(0.1)
     >>> fgrad.influence.unrolled(loss, torch.ones(3), torch.eye(3), sgd, batches=[[0, 1], [2, 0]])
     Unrolled(2 steps, 3 training examples, 3 parameters in 1 tensor)
+
+    Attributes:
+        params: The trained parameters.
+        losses: The loss of each step, `(steps,)`.
+        batches: The training indices of each step.
     """
 
     def __init__(

@@ -1,4 +1,4 @@
-"""Trees in files: `save` and `load`. docs/files.md describes the format."""
+"""Trees in files: `save` and `load`. docs/reference/formats.md describes the format."""
 
 from fgrad.io.errors import StorageError
 from fgrad.io.trees import load, save

@@ -8,7 +8,11 @@ PathLike = str | os.PathLike[str]
 
 
 class StorageError(OSError):
-    """A file cannot be written or read, or does not hold what it should. The message names the file.
+    """A file cannot be written or read, or does not hold what it should.
+
+    This `OSError` names the file. It is raised for a file that is missing, truncated, damaged, foreign or of
+    a newer format, for a missing shard, and for a full disk. The files of other programs have no checksum, so
+    changed values in them may go unnoticed.
 
     >>> try:
     ...     fgrad.load("absent.safetensors")

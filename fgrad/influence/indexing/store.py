@@ -1,4 +1,4 @@
-"""The files of an index, as docs/index.md describes them. Each is written whole, or not at all."""
+"""The files of an index: see docs/reference/formats.md. Each is written whole, or not at all."""
 
 from __future__ import annotations
 

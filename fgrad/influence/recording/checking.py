@@ -32,12 +32,17 @@ def random_groups(examples: Tensor, count: int, size: int | None, key: Tensor) -
 
 @dataclass(frozen=True, repr=False)
 class Check(Shown):
-    """Predicted and real changes of Q measurements in R reruns, `(Q, R)` each, and what each rerun lacked.
+    """The result of :meth:`Run.check`, which compares the scores with R real reruns for Q queries.
 
     >>> changes = torch.tensor([[1.0, -2.0, 0.5]])
     >>> fgrad.influence.Check(changes, 1.1 * changes, [[0], [1], [2]])
     Check(correlation 1.00, slope 1.10, 3 reruns, 1 query)
     The scores predict retraining.
+
+    Attributes:
+        predicted: The changes of the measurements that the scores predict, `(Q, R)`.
+        real: The changes that the reruns gave, `(Q, R)`.
+        removed: For each rerun, the indices of the examples that it left out.
     """
 
     predicted: Tensor
@@ -46,7 +51,9 @@ class Check(Shown):
 
     @property
     def correlation(self) -> float:
-        """Spearman's, over the reruns, as a mean over the queries: the linear datamodeling score.
+        """The rank correlation of predicted and real changes, averaged over the queries.
+
+        It is Spearman's correlation over the reruns, also called the linear datamodeling score.
 
         >>> changes = torch.tensor([[1.0, 2.0]])
         >>> fgrad.influence.Check(changes, -changes, [[0], [1]]).correlation
@@ -57,7 +64,7 @@ class Check(Shown):
 
     @property
     def slope(self) -> float:
-        """Of the real changes on the predicted ones, through zero. Above 1, the scores understate them.
+        """The slope of real on predicted changes, through zero. Above 1, the scores understate them.
 
         >>> fgrad.influence.Check(torch.tensor([[1.0, 2.0]]), torch.tensor([[2.0, 4.0]]), [[0], [1]]).slope
         2.0

@@ -37,7 +37,30 @@ _STEP = operator.methodcaller("step")
 
 
 class ReplayError(RuntimeError):
-    """A recorded step does not come out the same when fgrad takes it again. The message says what differs.
+    """A recorded step does not come out the same when fgrad takes it again.
+
+    The message names the step and the cause. fgrad replays the first two steps as soon as they are done, and
+    two more each time that a run has doubled from 200 steps. Every later replay is compared with the
+    recording too. After the first 8 steps, a fault ends the recording with a warning and leaves your training
+    alone. With other kernels or threads than in training, a replay may drift by a tenth of the update between
+    two checkpoints before that is an error.
+
+    A recorded loop cannot do these things:
+
+    - Change gradients by hand, or change parameters outside the optimizer, as a clamp or an averaged teacher
+      does. Scale the loss, clip with torch's functions, or put the constraint into the model.
+    - Call `backward()` several times for one batch. Add the losses up.
+    - Divide the loss in the loop by a count that varies, such as that of tokens. Divide inside the loss.
+    - Change tensors that the loss reads. Keep them in the batch, or make them plain numbers.
+    - Call a model with batch norm in train mode with no `backward()` after it. Call `model.eval()` first, or
+      skip the batch before the model runs.
+    - Use a batch again, as `itertools.cycle` does. Start another pass over `run.loader`.
+    - Use a collator that packs, drops or mixes examples, or gives graph batches. Pad the examples, and mix
+      them in the loss.
+    - Use `SyncBatchNorm`, or dropout inside compiled code or cuDNN's recurrent layers.
+
+    If training changes other buffers than batch norm's and the loss reads them, as with spectral norm,
+    `rerun` works but scores are refused.
 
     >>> model = torch.nn.Linear(1, 1)
     >>> optimizer, loss = torch.optim.SGD(model.parameters(), 0.1), lambda model, x: model(x).square().mean()

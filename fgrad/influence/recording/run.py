@@ -39,10 +39,18 @@ CHAOTIC_GROWTH = 10
 
 
 class Run(Scorer, Shown):
-    """A recorded training run, and what its N examples did to it. Made by `record` and `record_trainer`.
+    """A recorded training run that scores its N examples, made by :func:`record` or :func:`record_trainer`.
 
-    A score is the first-order change of a query's measurement if the example is removed from the run. A
-    measure is called like the loss, on one query at a time, with the model in eval mode.
+    A score is the first-order change of a query's measurement if the example is removed from the run. With a
+    loss as the measurement, positive means that the example helped. A `measure` is called like the loss, on
+    one query at a time, with the model in eval mode. You can ask in the middle of training, and then train
+    on.
+
+    `scores`, `top_k`, `group_effect`, `scores_by_step` and `scores_by_epoch` share one pass back through the
+    run, so a second of them costs next to nothing for the same queries. That pass holds the states between
+    two checkpoints, at most 1 GiB of them in memory. Queries go in groups of about 2 GiB, with a replay for
+    each group. It warns if the derivative grows more than tenfold, which is a sign of a chaotic run.
+
     The examples of the methods use this run, which fits a mean to three numbers.
 
     >>> model, x = torch.nn.Linear(1, 1, bias=False), torch.tensor([[0.0], [1.0], [5.0]])
@@ -59,6 +67,9 @@ class Run(Scorer, Shown):
     Run(2 steps, 3 training examples)
     >>> run.scores(torch.tensor([[5.5]]))
     tensor([[-2., -1.,  3.]])
+
+    Attributes:
+        loader: The batches for your loop to train on. Only a run from `record` has it.
     """
 
     loader: Any
@@ -79,7 +90,7 @@ class Run(Scorer, Shown):
 
     @property
     def smoothing(self) -> float:
-        """How much the optimizer's root is smoothed on the way back. 0 gives the exact derivative.
+        """How much Adam and its kin are smoothed in the derivative. You can set it; 0 makes it exact.
 
         >>> run.smoothing
         1.0
@@ -94,7 +105,7 @@ class Run(Scorer, Shown):
 
     @property
     def steps(self) -> int:
-        """How many steps are explained. A step that a GradScaler skipped counts too.
+        """The number of steps that the run explains, with any that a `GradScaler` skipped.
 
         >>> run.steps
         2
@@ -104,10 +115,16 @@ class Run(Scorer, Shown):
         return min(self._end or journal.header.get("end") or len(journal), len(journal))
 
     def until(self, steps: int) -> Run:
-        """The same run, cut after so many steps: for the model that early stopping kept.
+        """Cut the run short, for example to explain the model that early stopping kept.
 
         >>> run.until(1)
         Run(1 step, 3 training examples)
+
+        Args:
+            steps: How many of the first steps to keep.
+
+        Returns:
+            A new `Run`. This one stays as it is.
         """
         require_counts(steps=steps)
         self._recorder.settle()
@@ -118,7 +135,10 @@ class Run(Scorer, Shown):
         return other
 
     def stop(self) -> None:
-        """Record no further steps, and take all hooks away. Questions need no such call.
+        """Stop recording, and remove fgrad's hooks. You need not call this before scoring.
+
+        While a step or a pass over `run.loader` is unfinished, fgrad wraps `torch.autograd.backward` and
+        torch's clipping functions in order to see them. This undoes that at once.
 
         >>> run.stop()
         >>> run.steps
@@ -138,13 +158,23 @@ class Run(Scorer, Shown):
         *,
         reduction: Reduction = None,
     ) -> dict[str, Tensor]:
-        """The scores split by the tensors that an example moved: `(Q, N)` for each, or each of `groups`.
+        """Split the scores by the tensors that each example's gradient moved.
 
-        A group is a filter, or a mapping from names to indices. Groups that cover every entry once add up to
-        `scores`. The running statistics of batch norm count as such tensors.
+        This takes another pass back through the run, and each group adds to its cost, so give a few groups
+        for a large model. The running statistics of batch norm count as such tensors.
 
         >>> run.scores_by(torch.tensor([[5.5]]))
         {'weight': tensor([[-2., -1.,  3.]])}
+
+        Args:
+            queries: The examples to explain, as a batch, a list of examples, a `Dataset` or a `DataLoader`.
+            groups: A mapping from your names to groups. A group is a filter, or a mapping from tensor names
+                to indices. By default each tensor is a group.
+            measure: What to explain, called like the loss on each query. The default is the loss.
+            reduction: `"sum"` or `"mean"` makes all queries count as one, at the cost of one.
+
+        Returns:
+            A dict with `(Q, N)` scores for each group. Groups that cover every entry once add up to `scores`.
         """
         history = self._history()
         replica = history.replica
@@ -182,13 +212,20 @@ class Run(Scorer, Shown):
     def token_scores(
         self, queries: Any, examples: Any, measure: Loss | None = None, *, reduction: Reduction = None
     ) -> Tensor:
-        """The scores of n `examples`, given by index, split over their T predictions: `(Q, n, T)`.
-
-        In a language model, entry `t` is for the prediction made at position `t`, of the next token. Padding
-        on the left is left out, and shorter examples are padded with zeros.
+        """Split the scores of some training examples over the predictions in their loss.
 
         >>> run.token_scores(torch.tensor([[5.5]]), [2])
         tensor([[[3.]]])
+
+        Args:
+            queries: The examples to explain, as a batch, a list of examples, a `Dataset` or a `DataLoader`.
+            examples: The training indices of n examples.
+            measure: What to explain, called like the loss on each query. The default is the loss.
+            reduction: `"sum"` or `"mean"` makes all queries count as one, at the cost of one.
+
+        Returns:
+            A tensor `(Q, n, T)`. In a language model, entry `t` is for the prediction made at position `t`,
+            of the next token. Padding on the left is left out, and shorter examples are padded with zeros.
         """
         unique, places = self._indices(examples).unique(return_inverse=True)
         found = self._answer(queries, measure, reduction, Split(examples=unique), unique.tolist()).tokens
@@ -198,10 +235,19 @@ class Run(Scorer, Shown):
     def scores_by_step(
         self, queries: Any, examples: Any = None, measure: Loss | None = None, *, reduction: Reduction = None
     ) -> Tensor:
-        """When each example acted: `(Q, steps, n)`, for the n `examples` with these indices, by default all.
+        """Split the scores over the training steps, to see when each example acted.
 
         >>> run.scores_by_step(torch.tensor([[5.5]]), [2])[0, :, 0]
         tensor([1., 2.])
+
+        Args:
+            queries: The examples to explain, as a batch, a list of examples, a `Dataset` or a `DataLoader`.
+            examples: The training indices of n examples. The default is all of them.
+            measure: What to explain, called like the loss on each query. The default is the loss.
+            reduction: `"sum"` or `"mean"` makes all queries count as one, at the cost of one.
+
+        Returns:
+            A tensor `(Q, steps, n)`. :func:`fgrad.plot.by_step` draws one query's part.
         """
         return self._by_time(self._history().visits.steps, queries, examples, measure, reduction)
 
@@ -209,10 +255,19 @@ class Run(Scorer, Shown):
     def scores_by_epoch(
         self, queries: Any, examples: Any = None, measure: Loss | None = None, *, reduction: Reduction = None
     ) -> Tensor:
-        """Like `scores_by_step`, added up over each pass over the loader: `(Q, epochs, n)`.
+        """Split the scores over the epochs, which are the passes over the loader.
 
         >>> run.scores_by_epoch(torch.tensor([[5.5]])).shape
         torch.Size([1, 2, 3])
+
+        Args:
+            queries: The examples to explain, as a batch, a list of examples, a `Dataset` or a `DataLoader`.
+            examples: The training indices of n examples. The default is all of them.
+            measure: What to explain, called like the loss on each query. The default is the loss.
+            reduction: `"sum"` or `"mean"` makes all queries count as one, at the cost of one.
+
+        Returns:
+            A tensor `(Q, epochs, n)`. :func:`fgrad.plot.by_step` draws one query's part.
         """
         return self._by_time(self._history().visits.epochs, queries, examples, measure, reduction)
 
@@ -220,14 +275,21 @@ class Run(Scorer, Shown):
 
     @numerical
     def rerun(self, without: Any = None, *, weights: Any = None) -> nn.Module:
-        """Really train again, with the same batches, masks and rates, and give a new model in eval mode.
+        """Train again without some examples, with the same batches, dropout masks and rates.
 
-        `without` has the indices of the examples to remove, or N booleans. `weights` has one for each
-        example, where 1 is as it was. With neither, the result is the recorded model.
+        What the loop decided from values stays as it was recorded, such as a lower rate on a plateau, a
+        skipped step or an early stop. With no arguments, the result is the recorded model.
 
         >>> run.rerun(without=[2]).weight
         Parameter containing:
         tensor([[0.3750]], requires_grad=True)
+
+        Args:
+            without: The indices of the examples to remove, or N booleans.
+            weights: A weight of at least 0 for each of the N examples, where 1 leaves it as it was.
+
+        Returns:
+            A new model in eval mode.
         """
         history, length = self._history(), self._length()
         given = (
@@ -248,11 +310,19 @@ class Run(Scorer, Shown):
     def measurements(
         self, queries: Any, measure: Loss | None = None, *, model: nn.Module | None = None
     ) -> Tensor:
-        """What the scores explain, `(Q,)`: for the recorded model, or for one that `rerun` gave.
+        """Compute the value that the scores explain, for the recorded model or for a rerun.
 
         >>> query = torch.tensor([[5.5]])
         >>> run.measurements(query, model=run.rerun(without=[2])) - run.measurements(query)
         tensor([5.1328])
+
+        Args:
+            queries: The examples to explain, as a batch, a list of examples, a `Dataset` or a `DataLoader`.
+            measure: What to explain, called like the loss on each query. The default is the loss.
+            model: A model that `rerun` gave. The default is the recorded one.
+
+        Returns:
+            A measurement for each query, `(Q,)`.
         """
         history = self._history()
         return history.measurements(
@@ -271,12 +341,24 @@ class Run(Scorer, Shown):
         key: Tensor | None = None,
         without: Any = None,
     ) -> Check:
-        """Rerun without `size` random examples each, by default 1%, and compare the changes with the scores.
+        """Test the scores by training again without some examples, and comparing the changes.
 
-        `without` gives the reruns instead: for each, the indices of the examples to remove.
+        Each rerun costs one training.
 
         >>> run.check(torch.tensor([[5.5]]), reruns=3).correlation
         1.0
+
+        Args:
+            queries: The examples to explain, as a batch, a list of examples, a `Dataset` or a `DataLoader`.
+            measure: What to explain, called like the loss on each query. The default is the loss.
+            reduction: `"sum"` or `"mean"` makes all queries count as one, at the cost of one.
+            reruns: How many reruns to do, at least 3.
+            size: How many random examples each rerun leaves out. The default is 1% of them, rounded up.
+            key: The random key that picks them. The default is a fixed one.
+            without: Your own groups in place of random ones, with the indices to remove for each rerun.
+
+        Returns:
+            A :class:`Check`, whose `ok` says whether the scores predict retraining.
         """
         history = self._history()
         if without is None:

@@ -32,11 +32,19 @@ def record(
     group: Any = None,
     progress: bool = True,
 ) -> Run:
-    """Record a training loop as it is. Its one change is to take the batches from `run.loader`.
+    """Record your own training loop, so that you can ask what each example did to the model.
 
-    `loss(model, *batch)` is what the loop descends, and `optimizer` is one of torch's, or a list of them.
-    With `path`, the recording goes to that folder, and the same call opens it again. `smoothing` is that of
-    Adam and its kin on the way back. The ranks of `group` share out the queries.
+    Call it before training, and take the batches from `run.loader`. Training does not change by a bit. See
+    :doc:`/docs/how-to/own-loop`.
+
+    The loop may:
+
+    - accumulate gradients, and divide the loss by a constant or by the step's number of batches;
+    - call `clip_grad_norm_` or `clip_grad_value_`, and use autocast and a `GradScaler`;
+    - pass a closure to `step`, skip batches, and evaluate in between;
+    - use any scheduler and parameter groups, and freeze or add parameters;
+    - anneal plain numbers in variables that the loss names, or in their attributes or those of modules;
+    - augment and mask at random in the loader.
 
     >>> model, x = torch.nn.Linear(1, 1), torch.randn(12, 1)
     >>> optimizer = torch.optim.Adam(model.parameters())
@@ -50,6 +58,54 @@ def record(
     ...     optimizer.step()
     >>> run.scores(x[:2]).shape
     torch.Size([2, 12])
+
+    Args:
+        model: One module with everything that is trained. It may be compiled, or wrapped in
+            `DistributedDataParallel`.
+        optimizer: torch's SGD, Adam, AdamW, NAdam, RAdam, RMSprop, Adagrad, Adadelta, Adafactor or Muon,
+            fused or not. Pass a list if the loop steps several.
+        loader: A `DataLoader`, whose dataset gives the examples their indices. In a list of batches or a
+            stream, they are numbered as they first arrive. Put a wrapper such as `tqdm` around `run.loader`.
+        loss: `loss(model, *batch)`, or `loss(model, batch)` if a batch is a dict or one tensor. It does all
+            that happens between drawing a batch and `backward()`.
+        path: A folder to which each step is written as it is taken. Without one, the recording lasts as long
+            as the process, in memory up to 1 GiB and in temporary files beyond.
+        smoothing: How much Adam and its kin are smoothed in the derivative; 0 makes it exact. Training does
+            not change, and you can set `run.smoothing` later.
+        in_axes: The axis of the examples in each part of a batch, as for `fit`.
+        group: A `torch.distributed` process group whose ranks share out the queries and the reruns of
+            `check`. Each rank gets the whole result.
+        progress: Whether to show progress bars.
+
+    Returns:
+        A :class:`Run`, which fills as you train.
+
+    Raises:
+        ReplayError: During training, if fgrad cannot reproduce a step. :class:`ReplayError` lists what a loop
+            must not do.
+
+    Note:
+        With `path`, the same call opens the recording again.
+
+        - To score in a new process, the model needs its frozen parameters, but need not be trained.
+        - To resume training, load your checkpoint of the model and the optimizer, and train. The recording
+          goes on from the step that the model is at, and later files move to a folder `replaced-1`. If the
+          model is at no recorded step, the first step raises an error and the folder is left alone.
+        - To resume scoring that was killed, make the same call. It repeats at most the steps between two
+          checkpoints.
+        - If the disk fills up, there is a warning, and the rest is kept for this process alone.
+
+        Under `DistributedDataParallel`, every rank makes the same call. Each step's batches are sent to all
+        ranks, and rank 0 writes the folder, which all must be able to read. One process can open it later.
+        FSDP, DeepSpeed and `nn.DataParallel` on several GPUs are refused. So are a loader's subclass with its
+        own `__iter__`, and persistent workers that have already started.
+
+        Checking the first steps takes memory for a second copy of the trained parameters, their gradients and
+        the optimizer's state. Frozen parameters are copied only up to 1 GiB and on the CPU. Others must keep
+        their values, so merge adapters into a copy of the model.
+
+        The loss runs again in each replay, and your collator is called a few more times. What they append to
+        a list is taken back, but what they print or write is not.
     """
     check_callable(loss)
     loop, numbered = Loop(model, optimizer, loss), Numbered(loader, in_axes)

@@ -38,14 +38,35 @@ def record_trainer(
     group: Any = None,
     progress: bool = True,
 ) -> Run:
-    """Record what a `transformers.Trainer` does in `train()`. Call it before that.
+    """Record the training of a `transformers.Trainer`, so that you can ask what each example did to it.
 
-    Scores are over `trainer.train_dataset`, and queries are rows that its collator takes. A measure is called
-    as `measure(model, inputs)`. The other arguments are those of `record`.
+    Call it before `trainer.train()`. Training does not change by a bit. Indices follow
+    `trainer.train_dataset`, and queries are rows that its collator takes, such as a list of dicts or a
+    `Dataset`. By default, scores explain the Trainer's loss on each query alone. A measure of your own is
+    called as `measure(model, inputs)`. See :doc:`/docs/how-to/trainer-run`.
 
     >>> run = fgrad.influence.record_trainer(trainer)  # doctest: +SKIP
     >>> trainer.train()  # doctest: +SKIP
     >>> run.top_k(trainer.eval_dataset, k=5)  # doctest: +SKIP
+
+    Args:
+        trainer: The Trainer. A subclass may have its own `compute_loss`, which is replayed on a shallow copy
+            of the Trainer.
+        path: A folder for the recording. The same call opens it again, to score in a new process or to train
+            on with `resume_from_checkpoint`. Without one, the recording lasts as long as the process.
+        smoothing: How much Adam and its kin are smoothed in the derivative; 0 makes it exact. Training does
+            not change, and you can set `run.smoothing` later.
+        group: A `torch.distributed` process group whose ranks share out the queries and the reruns of
+            `check`. Each rank gets the whole result.
+        progress: Whether to show progress bars.
+
+    Returns:
+        A :class:`Run`, which fills as the Trainer trains. With `load_best_model_at_end`, it explains the best
+        checkpoint.
+
+    Note:
+        FSDP, DeepSpeed, `nn.DataParallel` on several GPUs and streaming datasets are refused. The notes of
+        :func:`record` and :class:`ReplayError` apply too.
     """
     require_trainer(trainer, "For any other loop, use record.")
     if is_sharded(trainer):
