@@ -65,18 +65,7 @@ class TokenScores:
         values: `values[q][j]` is a tensor with a score for each of those tokens.
         indices: The training indices of the examples, `(Q, k)`.
         scores: Their whole scores, `(Q, k)`.
-        rest: The part of each score that belongs to no token, `(Q, k)`.
-
-    Note:
-        For GPT-2, Llama or T5, `rest` is only rounding. In other models it holds the shares of:
-
-        - layers after a pooling, such as a classifier's head;
-        - experts, which get the tokens in another order;
-        - convolutions, and the attention and recurrent layers of `torch.nn`;
-        - penalties, and the divisors of a loss with several terms.
-
-        With `of="query"` and the method `"ekfac_cg"`, the parts add up only approximately, and `rest` has the
-        difference.
+        rest: The part of each score that belongs to no token, `(Q, k)`. `scores_by_token` lists its causes.
     """
 
     def __init__(

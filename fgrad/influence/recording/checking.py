@@ -39,7 +39,7 @@ class Check(Shown):
     Check(correlation 1.00, slope 1.10, 3 reruns, 1 query)
     The scores predict retraining.
 
-    Attributes:
+    Args:
         predicted: The changes of the measurements that the scores predict, `(Q, R)`.
         real: The changes that the reruns gave, `(Q, R)`.
         removed: For each rerun, the indices of the examples that it left out.
