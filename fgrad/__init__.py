@@ -1,4 +1,20 @@
-"""fgrad: a JAX-style, pure-functional layer over PyTorch."""
+"""Transforms of pure functions, and per-example gradients.
+
+A transform takes a function and returns a function. The transforms have JAX's names and argument order, take
+any tree of tensors, and nest in any order. :doc:`/docs/reference/jax` lists where they differ from JAX.
+
+- Gradients: :func:`grad`, :func:`value_and_grad`, :func:`stop_gradient`.
+- Per-example gradients: :func:`per_example_grad`, :class:`ExampleGrads`, :func:`check`, :class:`Report`.
+- Mapping and compiling: :func:`vmap`, :func:`jit`, :func:`checkpoint`, :func:`eval_shape`.
+- Other derivatives: :func:`jvp`, :func:`vjp`, :func:`linearize`, :func:`jacfwd`, :func:`jacrev`,
+  :func:`hessian`, :func:`hvp`, :class:`custom_jvp`, :class:`custom_vjp`.
+- Loops and branches: :func:`scan`, :func:`fori_loop`, :func:`while_loop`, :func:`cond`, :func:`switch`.
+- Solvers: :func:`custom_root`, :func:`fixed_point`.
+- Trees and files: :func:`partition`, :func:`merge`, :func:`save`, :func:`load`.
+- Debugging: :func:`disable_jit`, :func:`debug_nans`.
+- Errors and warnings: :class:`ChangedError`, :class:`MissingKeyError`, :class:`StorageError`,
+  :class:`WriteToClosureError`, :class:`FgradWarning`.
+"""
 
 import importlib
 from types import ModuleType

@@ -24,7 +24,7 @@ _LIBRARIES = tuple(os.path.dirname(path) + os.sep for path in (__file__, torch._
 
 
 class FgradWarning(UserWarning):
-    """The numbers are right, but probably slower or other than you meant.
+    """The category of fgrad's warnings: the numbers are right, but may be slow or not what you meant.
 
     >>> import warnings
     >>> with warnings.catch_warnings():
@@ -35,7 +35,10 @@ class FgradWarning(UserWarning):
 
 
 class MissingKeyError(RuntimeError):
-    """Code draws random numbers where the result must not depend on torch's global generator.
+    """Raised when code draws random numbers and has no key to draw them from.
+
+    For a model, turn dropout off with `apply.using(train=False)`, or pass a key with `apply.using(key=...)`.
+    In a function under `vmap` or `jit`, use :mod:`fgrad.random` in place of `torch.randn` and its like.
 
     >>> apply, params, _ = fgrad.nn.make_functional(torch.nn.Dropout())
     >>> try:
@@ -47,7 +50,10 @@ class MissingKeyError(RuntimeError):
 
 
 class WriteToClosureError(RuntimeError):
-    """A function writes in place to a tensor that it closes over, where no copy can take its place.
+    """Raised when a transformed function writes in place to a tensor that it closes over.
+
+    fgrad can give the function copies of its arguments, but not of such a tensor. Pass the tensor as an
+    argument, or use an operation that is not in place.
 
     >>> w = torch.ones(2)
     >>> try:
@@ -59,7 +65,10 @@ class WriteToClosureError(RuntimeError):
 
 
 class ChangedError(RuntimeError, ValueError):
-    """What a result was computed from is no longer what it was, so it cannot be computed further.
+    """Raised when a result needs a tensor or variable again, and that has changed in the meantime.
+
+    Some results are computed on demand, such as per-example gradients with `chunk_size`. The message names
+    what changed. Compute the result again.
 
     >>> scale = torch.ones(())
     >>> in_chunks = fgrad.per_example_grad(lambda w, x: scale * x[0] @ w, chunk_size=1)

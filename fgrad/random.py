@@ -1,9 +1,18 @@
 """Random numbers as pure functions of a key.
 
-A key is an int64 tensor of shape `(2,)`. Draws come from a counter-based generator (the SplitMix64 mixer,
-keyed in both rounds) written in integer tensor operations. torch's own generators cannot serve: they
-cannot be mapped over keys, differ between devices, and on the CPU keep only 32 bits of a seed.
-The streams are not fit for cryptography.
+The same key always gives the same numbers, and torch's global generator is never used. Split a key to get new
+ones. To feed a model's dropout from a key, use :meth:`fgrad.nn.Apply.using`.
+
+- Keys: :func:`key`, :func:`split`, :func:`fold_in`.
+- Numbers: :func:`uniform`, :func:`normal`, :func:`randint`, :func:`bernoulli`.
+- Choices: :func:`choice`, :func:`categorical`, :func:`permutation`.
+
+Each function takes one key, which may have leading axes of size 1. For a batch of keys, use `fgrad.vmap`.
+Results lie on the device of the tensor arguments, or else of the key. For a device without float64, such as
+Apple's MPS, values that need it are made on the CPU and rounded to float32.
+
+The generator is counter-based and built on the SplitMix64 mixer. It is not fit for cryptography, and so not
+for the noise of differential privacy against a real adversary.
 """
 
 from __future__ import annotations
@@ -51,21 +60,35 @@ _DIGIT = 2**30 - 1
 
 
 def key(seed: int, *, device: Device = None) -> Tensor:
-    """A new key. All 64 bits of `seed` count.
+    """Make a key from a seed.
 
     >>> fgrad.random.key(0).shape
     torch.Size([2])
+
+    Args:
+        seed: An integer. All its 64 bits count.
+        device: The device of the key, and so of the draws from it.
+
+    Returns:
+        A key, which is an int64 tensor of shape `(2,)`.
     """
     words = torch.tensor([_word(seed, "seed"), 0], device=device)
     return _words(words, torch.arange(1, 3, device=device), _DRAWS)
 
 
 def split(key: Tensor, n: int = 2) -> Tensor:
-    """`n` independent keys, of shape `(n, 2)`.
+    """Split a key into independent keys.
 
     >>> first, second = fgrad.random.split(fgrad.random.key(0))
     >>> torch.equal(first, second)
     False
+
+    Args:
+        key: A random key.
+        n: The number of new keys.
+
+    Returns:
+        A tensor `(n, 2)`, with a key in each row.
     """
     key = single(key)
     if not hasattr(n, "__index__"):
@@ -74,11 +97,18 @@ def split(key: Tensor, n: int = 2) -> Tensor:
 
 
 def fold_in(key: Tensor, data: int | Tensor) -> Tensor:
-    """A new key from a key and an integer, such as a step or an example's index.
+    """Make a new key from a key and an integer.
 
     >>> key = fgrad.random.key(0)
     >>> torch.equal(fgrad.random.fold_in(key, 3), fgrad.random.fold_in(key, torch.tensor(3)))
     True
+
+    Args:
+        key: A random key.
+        data: An int or an integer tensor, such as the step or an example's index.
+
+    Returns:
+        A key.
     """
     key = single(key)
     if isinstance(data, Tensor):
@@ -102,13 +132,22 @@ def uniform(
     *,
     device: Device = None,
 ) -> Tensor:
-    """Uniform values in `[minval, maxval)`. Every dtype gives the same values, up to its precision.
-
-    Bounds that are tensors broadcast with `shape`.
+    """Draw uniform values in `[minval, maxval)`.
 
     >>> values = fgrad.random.uniform(fgrad.random.key(0), (100,))
     >>> bool(((0 <= values) & (values < 1)).all())
     True
+
+    Args:
+        key: A random key.
+        shape: The shape of the result.
+        dtype: By default torch's default dtype. Every dtype gives the same values, up to its precision.
+        minval: The lower bound. A tensor broadcasts with `shape`.
+        maxval: The upper bound. A tensor broadcasts with `shape`.
+        device: The device of the result.
+
+    Returns:
+        A floating tensor.
     """
     dtype = _floating(dtype)
     if dtype.is_complex:
@@ -128,10 +167,19 @@ def uniform(
 def normal(
     key: Tensor, shape: Shape = (), dtype: torch.dtype | None = None, *, device: Device = None
 ) -> Tensor:
-    """Standard normal values. Every real dtype gives the same values, up to its precision.
+    """Draw standard normal values.
 
     >>> fgrad.random.normal(fgrad.random.key(0), (2, 3)).shape
     torch.Size([2, 3])
+
+    Args:
+        key: A random key.
+        shape: The shape of the result.
+        dtype: By default torch's default dtype. Every real dtype gives the same values, up to its precision.
+        device: The device of the result.
+
+    Returns:
+        A tensor of that shape.
     """
     dtype = _floating(dtype)
     if dtype.is_complex:
@@ -151,10 +199,19 @@ def _normal_quantile(unit: Tensor) -> Tensor:
 def bernoulli(
     key: Tensor, p: float | Tensor = 0.5, shape: Shape | None = None, *, device: Device = None
 ) -> Tensor:
-    """Booleans that are true with probability `p`. A tensor `p` broadcasts with `shape`.
+    """Draw booleans that are true with probability `p`.
 
     >>> fgrad.random.bernoulli(fgrad.random.key(0), torch.tensor([0.0, 1.0]))
     tensor([False,  True])
+
+    Args:
+        key: A random key.
+        p: The probability. A tensor broadcasts with `shape`.
+        shape: The shape of the result. The default is that of `p`.
+        device: The device of the result.
+
+    Returns:
+        A boolean tensor.
     """
     if isinstance(p, Tensor):
         # The comparison of `by_quantile`'s unit value with p, exactly, in integers.
@@ -167,12 +224,20 @@ def bernoulli(
 
 
 def categorical(key: Tensor, logits: Tensor, axis: int = -1, shape: Shape | None = None) -> Tensor:
-    """Indices drawn with the probabilities `softmax(logits, axis)`.
-
-    `shape` defaults to that of `logits` without `axis`, which must broadcast to it.
+    """Draw indices with the probabilities `softmax(logits, axis)`.
 
     >>> fgrad.random.categorical(fgrad.random.key(0), torch.tensor([-torch.inf, 0.0]), shape=(3,))
     tensor([1, 1, 1])
+
+    Args:
+        key: A random key.
+        logits: Log-probabilities, which need not be normalized.
+        axis: The axis of the categories.
+        shape: The shape of the result. The default is that of `logits` without `axis`, which must broadcast
+            to it.
+
+    Returns:
+        An int64 tensor.
     """
     logits = logits.movedim(axis, -1)
     full = (*(logits.shape[:-1] if shape is None else _sizes(shape)), logits.shape[-1])
@@ -180,10 +245,18 @@ def categorical(key: Tensor, logits: Tensor, axis: int = -1, shape: Shape | None
 
 
 def permutation(key: Tensor, x: int | Tensor, axis: int = 0) -> Tensor:
-    """`x` shuffled along `axis`, or a shuffled `arange(x)`.
+    """Shuffle a tensor.
 
     >>> sorted(fgrad.random.permutation(fgrad.random.key(0), 4).tolist())
     [0, 1, 2, 3]
+
+    Args:
+        key: A random key.
+        x: A tensor, or an int that stands for `arange(x)`.
+        axis: The axis to shuffle along.
+
+    Returns:
+        A shuffled copy.
     """
     if isinstance(x, Tensor) and x.ndim:
         return x.index_select(axis, bits(key, x.shape[axis], x.device).argsort())
@@ -199,13 +272,24 @@ def randint(
     *,
     device: Device = None,
 ) -> Tensor:
-    """Integers in `[minval, maxval)`, all equally likely however wide the range is.
+    """Draw integers in `[minval, maxval)`, all equally likely.
 
     Bounds that are tensors broadcast with `shape`, and are clamped to what `dtype` holds. Where such a range
     is empty, the result is `minval`.
 
     >>> fgrad.random.randint(fgrad.random.key(0), (100,), 1, 4).unique()
     tensor([1, 2, 3])
+
+    Args:
+        key: A random key.
+        shape: The shape of the result.
+        minval: The lowest value.
+        maxval: One more than the highest value.
+        dtype: An integer dtype.
+        device: The device of the result.
+
+    Returns:
+        An integer tensor.
     """
     if dtype not in _INTEGERS:
         raise TypeError(f"randint takes (key, shape, minval, maxval) and an integer dtype, not {dtype!r}.")
@@ -228,13 +312,22 @@ def choice(
     p: Tensor | Sequence[float] | None = None,
     axis: int = 0,
 ) -> Tensor:
-    """Entries of `a` along `axis`, or of `arange(a)`. In the result, `shape` takes the place of that axis.
-
-    `p` has a weight for each entry, by default all the same, and need not add up to 1. Without `replace`, no
-    entry comes twice: each is drawn from those that are left.
+    """Draw entries of a tensor, with or without replacement.
 
     >>> fgrad.random.choice(fgrad.random.key(0), 4, (2,), replace=False, p=[0, 1, 0, 1]).sort().values
     tensor([1, 3])
+
+    Args:
+        key: A random key.
+        a: A tensor, or an int that stands for `arange(a)`.
+        shape: The shape of the draws.
+        replace: Whether an entry can come twice. If not, each is drawn from those that are left.
+        p: A weight for each entry, by default all the same. The weights need not add up to 1. Negative
+            weights, or too few above zero, are an error, except under `jit` or when they are mapped.
+        axis: The axis of `a` to draw along.
+
+    Returns:
+        A tensor like `a`, with `shape` in the place of `axis`.
     """
     if not isinstance(a, Tensor | numbers.Integral):
         raise TypeError(f"choice draws from a tensor or from arange(a), but got a {type(a).__name__}.")

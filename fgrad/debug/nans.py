@@ -38,11 +38,11 @@ current = _Current()
 
 @contextlib.contextmanager
 def debug_nans(enable: bool = True) -> Iterator[None]:
-    """A context in which making a NaN raises a `FloatingPointError` that names the operation and your line.
+    """Find where a NaN comes from. Inside this context, making one raises a `FloatingPointError`.
 
-    It holds for this thread, also in backward passes. A compiled function runs as usual, and again uncompiled
-    only if its result has a NaN. NaNs that you pass in or write out raise nothing. `enable=False` switches
-    the check off inside another such block.
+    The error names the operation and your line. The check covers this thread's forward and backward passes. A
+    compiled function runs as usual, and again uncompiled only if its result has a NaN. Other code is checked
+    at each operation, which is slow.
 
     >>> try:
     ...     with fgrad.debug_nans():
@@ -50,6 +50,13 @@ def debug_nans(enable: bool = True) -> Iterator[None]:
     ... except FloatingPointError as error:
     ...     print(str(error).partition(" at ")[0])
     A NaN was made by div in SqrtBackward0, the derivative of the code
+
+    Args:
+        enable: Pass False to switch the check off inside another such block.
+
+    Note:
+        NaNs that you pass in or write out yourself raise nothing. Nor do those that torch makes and masks
+        inside one operation.
     """
     outer, check = current.check, NanCheck()
     with contextlib.ExitStack() as stack:

@@ -21,11 +21,11 @@ _FORMATTER = string.Formatter()
 
 
 def print(fmt: str, /, *args: Any, **kwargs: Any) -> None:
-    """Print `fmt.format(*args, **kwargs)` with the values that the tensors have when the code runs.
+    """Print the values of tensors from inside `jit`, loops and other transforms.
 
     Unlike Python's `print`, it prints on every call of a compiled function, and only once where fgrad starts
-    a function again. An argument may be a tree. Under `vmap` and `per_example_grad`, a line with a mapped
-    tensor is printed for each example. Inside a transform, the lines come when the transform has finished.
+    a function again. Under `vmap` and `per_example_grad`, a line with a mapped tensor is printed for each
+    example. Inside a transform, the lines come in order when the transform has finished.
 
     >>> def loss(x):
     ...     fgrad.debug.print("x = {:.1f}", x)
@@ -34,6 +34,11 @@ def print(fmt: str, /, *args: Any, **kwargs: Any) -> None:
     x = 1.0
     x = 2.0
     tensor([2., 4.])
+
+    Args:
+        fmt: A format string, as for `str.format`.
+        *args: The values to format. They may be trees.
+        **kwargs: The values to format, by name.
     """
     if not isinstance(fmt, str):
         raise TypeError(

@@ -25,10 +25,7 @@ from fgrad.tree.filters import FilterLike, Selection
 def make_functional(
     model: nn.Module, trainable: FilterLike | None = None, *, copy: bool = True
 ) -> tuple[Apply, State, State]:
-    """Split a model into a pure function and two flat dicts of tensors: `(apply, params, frozen)`.
-
-    `params` holds the parameters that the filter `trainable` selects, by default those that require grad.
-    `frozen` holds the other parameters and all buffers. With `copy=False` both share the model's memory.
+    """Split a model into a pure function and two dicts of tensors. The model stays as it is.
 
     >>> model = torch.nn.Sequential(torch.nn.Linear(3, 4), torch.nn.ReLU(), torch.nn.Linear(4, 1))
     >>> apply, params, frozen = fgrad.nn.make_functional(model, trainable=model[-1])
@@ -36,6 +33,18 @@ def make_functional(
     (['2.weight', '2.bias'], ['0.weight', '0.bias'])
     >>> apply(fgrad.merge(params, frozen), torch.ones(5, 3)).shape
     torch.Size([5, 1])
+
+    Args:
+        model: Any `nn.Module`. A lazy module must have run once, or have loaded its weights.
+        trainable: A :doc:`filter </docs/reference/filters>` for the parameters that go into `params`. The
+            default is those that require grad.
+        copy: Pass False to share the model's memory, as for a large model. Training the model then changes
+            the dicts.
+
+    Returns:
+        `(apply, params, frozen)`. `apply` is an :class:`Apply`. `params` holds the selected parameters, and
+        `frozen` holds the other parameters and all buffers. Both are flat dicts of detached tensors, with the
+        names of `named_parameters()` and `named_buffers()`. So a tied tensor has one entry.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"make_functional takes a torch.nn.Module, but got {describe(model)}.")
@@ -67,11 +76,23 @@ def _check_not_offloaded(model: nn.Module) -> None:
 
 
 class Apply(Shown):
-    """A model as a pure function of its state: `apply(state, *args, **kwargs)`. Made by `make_functional`.
+    """A model as a pure function, as :func:`make_functional` returns it.
+
+    Call it as `apply(state, *args, **kwargs)` to get what the model returns. The state is a dict of all
+    parameters and buffers, usually `fgrad.merge(params, frozen)`. A missing, extra or misshapen entry is an
+    error. All other arguments go to the model.
+
+    `apply` is ordinary differentiable torch code, so `backward()`, `torch.optim`, `no_grad` and
+    `inference_mode` work with it. Print it to see which parameters are selected.
 
     >>> apply, params, _ = fgrad.nn.make_functional(torch.nn.Linear(2, 1))
     >>> apply({"weight": torch.ones(1, 2), "bias": torch.zeros(1)}, torch.tensor([3.0, 4.0]))
     tensor([7.])
+
+    Note:
+        `pickle` and `cloudpickle` can store an `apply` if they can store its model, hooks and `method`, and
+        if its code does not reach the original model through a global. The pickle holds no parameters, so
+        send the state beside it. The copy selects by names and types, not by the original's objects.
     """
 
     def __init__(self, converted: Converted, options: Options, loader: Loader) -> None:
@@ -109,11 +130,7 @@ class Apply(Shown):
     def using(
         self, *, train: bool | None = None, key: Tensor | None = None, method: Method | None = None
     ) -> Apply:
-        """A new `apply` with other options. Those left out stay as they are.
-
-        `train` sets the mode; without it each submodule keeps the mode it had at conversion. `key` is the
-        source of all random draws. `method` is what to call instead of the model: the dotted name of a
-        method or submodule, or a function of `(model, *args, **kwargs)`.
+        """Make a new `apply` with another mode, key or method. Options that you leave out stay as they are.
 
         >>> apply, params, _ = fgrad.nn.make_functional(torch.nn.Dropout(0.5))
         >>> apply.using(train=False)(params, torch.ones(3))
@@ -121,6 +138,16 @@ class Apply(Shown):
         >>> noisy = apply.using(key=fgrad.random.key(0))
         >>> torch.equal(noisy(params, torch.ones(9)), noisy(params, torch.ones(9)))
         True
+
+        Args:
+            train: True for train mode and False for eval mode, set by the model's own `train`. Without it,
+                each submodule keeps the mode that it had in `make_functional`.
+            key: The random key for dropout and all other draws. A draw without a key is an error.
+            method: What to call instead of the model. It is the dotted name of a method or submodule, or a
+                function of `(model, *args, **kwargs)`.
+
+        Returns:
+            An :class:`Apply`.
         """
         if train is not None and not isinstance(train, bool):
             raise TypeError(f"train must be True or False, but is {describe(train)}.")
@@ -140,14 +167,24 @@ class Apply(Shown):
         return Apply(self._converted, dataclasses.replace(self._options, **changes), self._loader)
 
     def with_updates(self, state: Mapping[str, Tensor], /, *args: Any, **kwargs: Any) -> tuple[Any, State]:
-        """The output, and every buffer as the call left it. `fgrad.tree.replace` puts them into a state.
+        """Call the model, and also get its new buffers, such as batch norm's running statistics.
 
-        A buffer that is `None` in the model comes too once forward has set it. Add it with `state | buffers`.
+        A plain call of `apply` drops these updates.
 
         >>> apply, params, frozen = fgrad.nn.make_functional(torch.nn.BatchNorm1d(1))
         >>> _, buffers = apply.with_updates(fgrad.merge(params, frozen), torch.tensor([[1.0], [3.0]]))
         >>> frozen["running_mean"], buffers["running_mean"]
         (tensor([0.]), tensor([0.2000]))
+
+        Args:
+            state: All parameters and buffers.
+            *args: The model's arguments.
+            **kwargs: The model's keyword arguments.
+
+        Returns:
+            `(output, buffers)`, with every buffer as the call left it. Put them into a state with
+            `fgrad.tree.replace`. A buffer that was None is included once forward sets it. Add that one with
+            `state | buffers`.
         """
         output, model = self._converted.run(self._options, state, args, kwargs)
         buffers = dict(model.named_buffers(remove_duplicate=False))
@@ -166,11 +203,18 @@ class Apply(Shown):
         return output, {name: (buffers if name in buffers else state)[name].clone() for name in names}
 
     def select(self, filter: FilterLike) -> Selection:
-        """The names that a filter matches. Unlike a bare state, this knows modules, types and tied names.
+        """Find the names that a filter matches in the model.
 
         >>> model = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.LayerNorm(2))
         >>> list(fgrad.nn.make_functional(model)[0].select(torch.nn.LayerNorm))
         ['1.weight', '1.bias']
+
+        Args:
+            filter: Any :doc:`filter </docs/reference/filters>`, including modules, module types and tied
+                names.
+
+        Returns:
+            A :class:`~fgrad.tree.Selection`, which lists the names and works as a filter on a plain dict.
         """
         inventory = self._converted.inventory
         return Selection(
@@ -178,12 +222,18 @@ class Apply(Shown):
         )
 
     def to_module(self, state: Mapping[str, Tensor]) -> nn.Module:
-        """A new ordinary module that holds copies of the state.
+        """Make an ordinary module from a state.
 
         >>> apply, params, _ = fgrad.nn.make_functional(torch.nn.Linear(2, 1, bias=False))
         >>> apply.to_module({"weight": torch.ones(1, 2)}).weight
         Parameter containing:
         tensor([[1., 1.]], requires_grad=True)
+
+        Args:
+            state: All parameters and buffers.
+
+        Returns:
+            A new module with copies of the state, and with the model's ties, hooks and `requires_grad` flags.
         """
         model = self._converted.module(state)
         if self._options.train is not None:
@@ -191,12 +241,18 @@ class Apply(Shown):
         return model
 
     def to_state_dict(self, state: Mapping[str, Tensor]) -> dict[str, Any]:
-        """A `state_dict` that the original model loads strictly: tied tensors appear under all their names.
+        """Make a `state_dict` that the original model loads strictly.
 
         >>> model = torch.nn.Linear(2, 1)
         >>> apply, params, _ = fgrad.nn.make_functional(model)
         >>> model.load_state_dict(apply.to_state_dict(params))
         <All keys matched successfully>
+
+        Args:
+            state: All parameters and buffers.
+
+        Returns:
+            A dict in which tied tensors appear under all their names.
         """
         return self._converted.module(state).state_dict()
 
@@ -208,16 +264,43 @@ class Apply(Shown):
         fallback: Mapping[str, Tensor] | None = None,
         device: torch.device | str | None = None,
     ) -> tuple[State, State]:
-        """`(params, frozen)` from a checkpoint, split as `make_functional` split the model.
-
-        `source` is a `state_dict`, or the path of a file, an index of shards or a folder. `prefix` picks a
-        part of it. `fallback` is a state that supplies what it lacks. The tensors are copies, in the model's
-        dtypes, on `device` or else the model's devices.
+        """Read `params` and `frozen` from a checkpoint. No code from a file is run.
 
         >>> apply, _, _ = fgrad.nn.make_functional(torch.nn.Linear(2, 1), trainable="bias")
         >>> weights = {"module.weight": torch.ones(1, 2), "module.bias": torch.zeros(1)}
         >>> apply.from_state_dict({"state_dict": weights, "epoch": 3})
         ({'bias': tensor([0.])}, {'weight': tensor([[1., 1.]])})
+
+        Args:
+            source: A `state_dict`, bare or under the key "state_dict", "model", "model_state_dict" or
+                "module". Or the path of a file from safetensors, `torch.save` or `fgrad.save`, of an
+                `index.json` with its shards beside it, or of a folder from `save_pretrained`, in which
+                safetensors is preferred.
+            prefix: Read only the mapping under this key, or the names that start with it and a dot, as in a
+                Lightning checkpoint.
+            fallback: A state that supplies what the checkpoint lacks, as when it holds only a head or an
+                adapter.
+            device: Where the tensors go. The default is the model's devices, or the CPU for a model on
+                `meta`.
+
+        Returns:
+            `(params, frozen)`, split as `make_functional` split the model. They are copies, in the model's
+            dtypes.
+
+        Raises:
+            ValueError: If an entry is missing, unknown or misshapen, or if tied entries differ.
+            fgrad.StorageError: If a file is missing or damaged.
+
+        Note:
+            - Names may differ from the model's by `module.` or `_orig_mod.`, and a tied tensor needs only one
+              of its names.
+            - A peft adapter loads with `fallback` for the base model. Of several adapters it fills the one
+              that its folder is named after, or else "default".
+            - A missing non-persistent buffer keeps the model's value, so a model on `meta` needs `fallback`.
+              A missing `num_batches_tracked` is zero.
+            - Extra state from `get_extra_state` is not loaded, with a warning if it differs from the model's.
+            - The model's loading hooks and Hugging Face's renaming of weights do not run. If a checkpoint
+              needs them, load it into the model before `make_functional`.
         """
         return self._loader.load(source, prefix, fallback or {}, device)
 

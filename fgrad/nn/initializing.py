@@ -27,18 +27,34 @@ Model = nn.Module | Callable[[], nn.Module]
 
 @_torch.entry_point
 def init(model: Model, key: Tensor, trainable: FilterLike | None = None) -> State:
-    """New `params`, as `make_functional` would give them for the model constructed anew, drawn from `key`.
+    """Draw fresh parameters for a model from a key, as if it were constructed anew.
 
-    `model` is a module, which stays as it is, or a function without arguments that constructs one. A module
-    whose constructors set a parameter in a way that cannot be repeated is an error; a function always works.
-    `trainable` selects the parameters, by default those that require grad. With a batch of keys, each tensor
-    has the batch's leading axes: an ensemble.
+    The model and the global generators stay as they are. The same key gives the same values on the same kind
+    of device.
 
     >>> model, key = torch.nn.Linear(3, 2), fgrad.random.key(0)
     >>> torch.equal(fgrad.nn.init(model, key)["weight"], fgrad.nn.init(model, key)["weight"])
     True
     >>> fgrad.nn.init(lambda: torch.nn.Linear(3, 2), fgrad.random.split(key, 5), "bias")["bias"].shape
     torch.Size([5, 2])
+
+    Args:
+        model: A module, or a function without arguments that constructs one. A function works for any model.
+        key: A random key, or a batch of keys for an ensemble.
+        trainable: A filter for the parameters to return. The default is those that require grad.
+
+    Returns:
+        A dict like the `params` of :func:`make_functional`, without buffers. With a batch of keys, each
+        tensor has the batch's leading axes.
+
+    Note:
+        Given a module, `init` repeats what its constructors did. That covers `reset_parameters`, calls such
+        as `self.apply(fn)` and `nn.init.zeros_(self.head.bias)`, Hugging Face's `_init_weights`, and the
+        start of a LoRA or IA3 adapter. It does not know what was done after construction, and a weight that
+        was tied then is drawn as under its first name.
+
+        A bare `nn.Parameter(torch.randn(...))`, a loop over the layers as in torchvision, and weight norm
+        cannot be repeated. The error then names the parameters. Pass a function instead.
     """
     if not callable(model):
         raise TypeError(f"init takes a module, or a function that constructs one, but got {describe(model)}.")

@@ -22,18 +22,26 @@ class EmaState(NamedTuple):
 def ema(
     decay: Scalar, debias: bool = True, accumulator_dtype: torch.dtype | None = None
 ) -> GradientTransformation:
-    """The moving average of the trees that `update` is given: gradients, updates or the parameters::
+    """Keep a moving average of the trees that `update` is given: gradients, updates or parameters.
+
+    The average starts at zero, and `t` counts from 1::
 
         ema = decay * ema + (1 - decay) * g
         u = ema / (1 - decay**t) if debias else ema
-
-    The average starts at zero, and `t` counts from 1. It is kept in `accumulator_dtype`, by default that of
-    the parameters and at least float32.
 
     >>> average = fgrad.optim.ema(0.5)
     >>> first, state = average.update(torch.tensor(1.0), average.init(torch.tensor(0.0)))
     >>> first, average.update(torch.tensor(4.0), state)[0]
     (tensor(1.), tensor(3.))
+
+    Args:
+        decay: The share of the old average that each step keeps.
+        debias: Whether to correct for the start at zero.
+        accumulator_dtype: The dtype of the average. The default is that of the parameters, and at least
+            float32.
+
+    Returns:
+        A :class:`GradientTransformation`.
     """
     check("ema", "at least 0 and below 1", decay=decay)
 

@@ -33,15 +33,23 @@ class MultiStepsState(NamedTuple):
 
 
 def apply_if_finite(inner: GradientTransformation, max_consecutive_errors: int) -> GradientTransformation:
-    """The transformation `inner`, except that gradients with NaN or inf give zeros and leave its state.
+    """Skip the steps whose gradients hold NaN or infinity.
 
-    After `max_consecutive_errors` such steps in a row, it lets them through, so that the failure shows. The
-    state counts them in `notfinite_count` (in a row) and `total_notfinite`, and has the flag `last_finite`.
+    Such a step gives updates of zero, and leaves the inner state as it was.
 
     >>> optimizer, g = fgrad.optim.apply_if_finite(fgrad.optim.adam(0.1), 5), torch.tensor([1.0, torch.nan])
     >>> updates, state = optimizer.update(g, optimizer.init(g))
     >>> updates, state.total_notfinite
     (tensor([0., 0.]), tensor(1))
+
+    Args:
+        inner: The optimizer to protect.
+        max_consecutive_errors: After this many such steps in a row, they are let through so that the failure
+            shows.
+
+    Returns:
+        A :class:`GradientTransformation`. Its state has the counts `notfinite_count` (in a row) and
+        `total_notfinite`, and the flag `last_finite`.
     """
     name = "apply_if_finite"
     inner = checked(name, "inner", inner)
@@ -65,17 +73,23 @@ def apply_if_finite(inner: GradientTransformation, max_consecutive_errors: int) 
 
 
 class MultiSteps:
-    """Gradient accumulation: `opt` takes one step on every k gradients, and the other updates are zeros.
+    """Accumulate gradients, so that an optimizer takes one step for every k of them.
 
-    `every_k_schedule` is k, or a function from the number of steps that `opt` has taken to k. `opt` gets the
-    mean of the gradients, or their sum without `use_grad_mean`. They add up in `accumulator_dtype`, by
-    default that of the parameters and at least float32. `should_skip_update_fn(grads, step, params)` returns
-    a boolean tensor that says to ignore these gradients, and a tree that is kept as `state.skip_state`.
+    The updates in between are zeros. The inner update is computed on every call and then kept or dropped, so
+    that each member of a mapped ensemble decides for itself.
 
     >>> optimizer = fgrad.optim.MultiSteps(fgrad.optim.sgd(1.0), 2)
     >>> first, state = optimizer.update(torch.tensor(1.0), optimizer.init(torch.tensor(0.0)))
     >>> first, optimizer.update(torch.tensor(3.0), state)[0]
     (tensor(0.), tensor(-2.))
+
+    Args:
+        opt: The inner optimizer.
+        every_k_schedule: k, or a function from the number of steps that `opt` has taken to k.
+        use_grad_mean: Whether `opt` gets the mean of the gradients, or else their sum.
+        should_skip_update_fn: A function of `(grads, step, params)`. It returns a boolean tensor that says to
+            ignore these gradients, and a tree that is kept as `state.skip_state`.
+        accumulator_dtype: The dtype of the sum. The default is that of the parameters, and at least float32.
     """
 
     def __init__(
@@ -92,10 +106,16 @@ class MultiSteps:
         self._dtype = accumulator_dtype
 
     def init(self, params: Tree) -> MultiStepsState:
-        """The first state for the parameters `params`.
+        """Make the first state.
 
         >>> fgrad.optim.MultiSteps(fgrad.optim.sgd(1.0), 2).init(torch.ones(2)).acc_grads
         tensor([0., 0.])
+
+        Args:
+            params: The parameters.
+
+        Returns:
+            A state with no gradients accumulated.
         """
         weights = Leaves("MultiSteps", "params", params).check_trainable()
         zero = zero_count(weights.tensors)
@@ -107,11 +127,20 @@ class MultiSteps:
     def update(
         self, grads: Tree, state: Any, params: Tree = None, **extra: Any
     ) -> tuple[Tree, MultiStepsState]:
-        """The updates and the new state, after adding `grads`. `params` and the keywords go to `opt`.
+        """Add one gradient, and take a step if it is the k-th.
 
         >>> optimizer, w = fgrad.optim.MultiSteps(fgrad.optim.sgd(1.0), 2), torch.ones(2)
         >>> optimizer.update(w, optimizer.init(w))[1].mini_step
         tensor(1)
+
+        Args:
+            grads: The gradient.
+            state: The state from `init` or the last `update`.
+            params: The parameters, if `opt` needs them.
+            **extra: Further keywords for `opt`.
+
+        Returns:
+            `(updates, state)`.
         """
         check_state("MultiSteps", MultiStepsState, state)
         given = Leaves("MultiSteps", "grads", grads).check_trainable()
@@ -139,18 +168,27 @@ class MultiSteps:
         )
 
     def has_updated(self, state: MultiStepsState) -> Tensor:
-        """Whether the call that gave `state` completed a step of `opt`, as a boolean tensor.
+        """Tell whether the last call of `update` completed a step of the inner optimizer.
 
         >>> optimizer, w = fgrad.optim.MultiSteps(fgrad.optim.sgd(1.0), 2), torch.ones(2)
         >>> optimizer.has_updated(optimizer.update(w, optimizer.init(w))[1])
         tensor(False)
+
+        Args:
+            state: The state that this call returned.
+
+        Returns:
+            A boolean tensor.
         """
         return (state.mini_step == 0) & (state.gradient_step > 0)
 
     def gradient_transformation(self) -> GradientTransformation:
-        """`init` and `update` as a plain pair.
+        """Get `init` and `update` as a plain pair.
 
         >>> init, update = fgrad.optim.MultiSteps(fgrad.optim.sgd(1.0), 2).gradient_transformation()
+
+        Returns:
+            A :class:`GradientTransformation`.
         """
         return GradientTransformation(self.init, self.update)
 

@@ -26,16 +26,24 @@ class PartitionState(NamedTuple):
 def masked(
     inner: GradientTransformation, mask: MaskLike, *, mask_compatible_extra_args: bool = False
 ) -> GradientTransformation:
-    """The transformation `inner` on the leaves that `mask` selects. Other gradients pass through unchanged.
+    """Apply a transformation to some of the leaves. The other gradients pass through unchanged.
 
-    `mask` is a filter, a tree of booleans, or a function from the parameters to such a tree. `inner` sees
-    None in the other places; with `mask_compatible_extra_args`, also in each keyword argument of `update`
-    that is a tree like the gradients. To freeze some leaves, mask `set_to_zero()`.
+    To freeze some leaves, mask `set_to_zero()`.
 
     >>> halve = fgrad.optim.masked(fgrad.optim.scale(0.5), "w")
     >>> grads = {"w": torch.tensor(2.0), "b": torch.tensor(2.0)}
     >>> halve.update(grads, halve.init(grads))[0]
     {'w': tensor(1.), 'b': tensor(2.)}
+
+    Args:
+        inner: The transformation. It sees None in place of the other leaves.
+        mask: A :doc:`filter </docs/reference/filters>`, a tree of booleans, or a function from the parameters
+            to such a tree. It is applied on every step, so it should go by name or shape.
+        mask_compatible_extra_args: Whether to mask each keyword argument of `update` that is a tree like the
+            gradients too.
+
+    Returns:
+        A :class:`GradientTransformation`.
     """
     group = _Group("masked", checked("masked", "inner", inner), mask_compatible_extra_args)
     flags = Mask("masked", mask)
@@ -56,16 +64,22 @@ def partition(
     *,
     mask_compatible_extra_args: bool = False,
 ) -> GradientTransformation:
-    """A transformation of its own for each group of the parameters.
-
-    The keys of `transforms` are filters. A tensor goes to the first that selects it, and `...` takes the
-    rest. With `param_labels`, the keys are labels instead, and `param_labels` is a tree of them or a
-    function from the parameters to such a tree. `mask_compatible_extra_args` is as in `masked`.
+    """Give each group of the parameters an optimizer of its own.
 
     >>> optimizer = fgrad.optim.partition({"head": fgrad.optim.sgd(0.1), ...: fgrad.optim.set_to_zero()})
     >>> grads = {"body": torch.tensor(1.0), "head": torch.tensor(1.0)}
     >>> optimizer.update(grads, optimizer.init(grads))[0]
     {'body': tensor(0.), 'head': tensor(-0.1000)}
+
+    Args:
+        transforms: A dict of filter to optimizer. A tensor goes to the first filter that selects it, and the
+            key `...` takes the rest.
+        param_labels: For Optax's form, a tree of labels, or a function from the parameters to one. The keys
+            of `transforms` are then labels.
+        mask_compatible_extra_args: As in :func:`masked`.
+
+    Returns:
+        A :class:`GradientTransformation`.
     """
     if not isinstance(transforms, Mapping):
         raise TypeError(

@@ -30,17 +30,23 @@ class InjectHyperparamsState(NamedTuple):
 def inject_hyperparams(
     inner_factory: Factory, static_args: str | Iterable[str] = (), hyperparam_dtype: torch.dtype | None = None
 ) -> Factory:
-    """A function like `inner_factory`, such as `adam`, whose optimizer keeps its numbers in the state.
+    """Keep an optimizer's hyperparameters in its state, where you can read or set them between steps.
 
-    Read or set them in `state.hyperparams` between steps. Any of them may also be given as a schedule. They
-    are tensors of `hyperparam_dtype`, by default float64; integers stay integers. Booleans, `mask` and the
-    arguments named in `static_args` are passed on as they are.
+    They are in the dict `state.hyperparams`. Setting one does not compile a jitted step again.
 
     >>> optimizer, w = fgrad.optim.inject_hyperparams(fgrad.optim.sgd)(learning_rate=0.1), torch.ones(1)
     >>> state = optimizer.init(w)
     >>> state.hyperparams["learning_rate"] *= 0.5
     >>> optimizer.update(w, state)[0]
     tensor([-0.0500])
+
+    Args:
+        inner_factory: A function that makes an optimizer, such as :func:`adam`.
+        static_args: The names of arguments to pass on as they are. Booleans and `mask` always are.
+        hyperparam_dtype: The dtype of the hyperparameters, by default float64. Integers stay integers.
+
+    Returns:
+        A function with the arguments of `inner_factory`. Each number may also be a schedule.
     """
     if not callable(inner_factory):
         raise TypeError(

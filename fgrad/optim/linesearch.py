@@ -66,21 +66,36 @@ def scale_by_zoom_linesearch(
     stepsize_precision: Scalar = 1e-5,
     initial_guess_strategy: Literal["keep", "one"] = "keep",
 ) -> GradientTransformation:
-    """`u = t * g`, with a step `t` at which the loss has fallen and flattened. Chain it after an optimizer::
+    """Search for a step size `t` that meets the strong Wolfe conditions. Chain it after an optimizer.
+
+    The update is `u = t * g`. With `f(t)` as the loss after that step, the conditions are::
 
         f(t) <= f(0) + slope_rtol * t * f'(0) + tol    and    |f'(t)| <= curv_rtol * |f'(0)| + tol
 
-    `update` takes the loss as `value_fn`, and its `value` and `grad` at `params`. Further keywords go to
-    `value_fn`. The search starts from the last step size, or from 1 if `initial_guess_strategy` is "one", and
-    grows it by `increase_factor`, up to `max_learning_rate`. Then it narrows the interval. Where the loss has
-    risen by less than `approx_dec_rtol` of itself, the slope decides in place of the first condition. After
-    `max_linesearch_steps` trials, or in an interval below `stepsize_precision`, it takes the best step that
-    met the first condition. The state has the step as `learning_rate`, and both errors in `info`.
+    The search grows the step until it has an interval, and then narrows that. If it ends without success, it
+    takes the best step that met the first condition. `update` takes the loss function as `value_fn`, and its
+    `value` and `grad` at `params`. Further keywords go to `value_fn`.
 
     >>> optimizer = fgrad.optim.chain(fgrad.optim.sgd(5.0), fgrad.optim.scale_by_zoom_linesearch(10))
     >>> w = torch.tensor(3.0)
     >>> optimizer.update(2 * w, optimizer.init(w), w, value=w**2, grad=2 * w, value_fn=torch.square)[0]
     tensor(-3.)
+
+    Args:
+        max_linesearch_steps: The most trials in one search.
+        max_learning_rate: The largest step size.
+        tol: The slack in both conditions.
+        increase_factor: The factor by which the step grows.
+        slope_rtol: How much the loss must fall, in the first condition.
+        curv_rtol: How much the slope must flatten, in the second condition.
+        approx_dec_rtol: Where the loss has risen by less than this fraction of itself, the slope decides in
+            place of the first condition.
+        stepsize_precision: The search ends in an interval shorter than this.
+        initial_guess_strategy: "keep" starts from the last step size, and "one" from 1.
+
+    Returns:
+        A :class:`GradientTransformation`. Its state has the step size as `learning_rate`, and the errors of
+        both conditions in `info`.
     """
     if initial_guess_strategy not in ("keep", "one"):
         raise ValueError(
@@ -151,14 +166,21 @@ def scale_by_zoom_linesearch(
 
 
 def value_and_grad_from_state(value_fn: Callable[..., Tensor]) -> Callable[..., tuple[Tensor, Tree]]:
-    """Like `value_and_grad(value_fn)`, with the further keyword `state`, of an optimizer with a line search.
+    """Save one evaluation in each step, by reusing the last one of a line search.
 
-    If the search ended at these very parameters, its value and gradient are used again. So the other
-    arguments of `value_fn` must be those of the last step.
+    If the search ended at these very parameters, its value and gradient are used again. So use this only
+    while the other arguments of `value_fn`, such as the data, stay the same.
 
     >>> w, evaluate = torch.tensor(3.0), fgrad.optim.value_and_grad_from_state(torch.square)
     >>> evaluate(w, state=fgrad.optim.lbfgs().init(w))
     (tensor(9.), tensor(6.))
+
+    Args:
+        value_fn: The loss function, with the parameters first.
+
+    Returns:
+        A function like `value_and_grad(value_fn)`, with the further keyword `state` for the optimizer's
+        state.
     """
     anew = value_and_grad(value_fn)
 

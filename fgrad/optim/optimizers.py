@@ -56,7 +56,9 @@ class _Rule:
 def sgd(
     learning_rate: Scalar | Schedule, momentum: Scalar | None = None, nesterov: bool = False
 ) -> GradientTransformation:
-    """Gradient descent: `u = -learning_rate * g`. With `momentum`::
+    """Gradient descent, as in `torch.optim.SGD`.
+
+    The update is `u = -learning_rate * g`, or with `momentum`::
 
         trace = momentum * trace + g
         u = -learning_rate * (momentum * trace + g if nesterov else trace)
@@ -65,6 +67,14 @@ def sgd(
     >>> first, state = optimizer.update(w, optimizer.init(w))
     >>> first, optimizer.update(w, state)[0]
     (tensor([-0.1000]), tensor([-0.1900]))
+
+    Args:
+        learning_rate: A number or a schedule.
+        momentum: The decay of the momentum, or None for no momentum.
+        nesterov: Whether to use Nesterov's momentum.
+
+    Returns:
+        A :class:`GradientTransformation`.
     """
     if momentum is not None:
         check("sgd", "at least 0", momentum=momentum)
@@ -91,7 +101,7 @@ def adam(
     eps: Scalar = 1e-8,
     eps_root: Scalar = 0.0,
 ) -> GradientTransformation:
-    """Adam. At step `t`, counted from 1::
+    """Adam, as in `torch.optim.Adam`. At step `t`, counted from 1::
 
         mu = b1 * mu + (1 - b1) * g
         nu = b2 * nu + (1 - b2) * g**2
@@ -100,6 +110,20 @@ def adam(
     >>> optimizer, w = fgrad.optim.adam(0.1), torch.tensor([5.0, -0.01])
     >>> optimizer.update(w, optimizer.init(w))[0]
     tensor([-0.1000,  0.1000])
+
+    Args:
+        learning_rate: A number or a schedule.
+        b1: The decay of the average of the gradients.
+        b2: The decay of the average of their squares.
+        eps: Added to the denominator, outside the root.
+        eps_root: Added inside the root.
+
+    Returns:
+        A :class:`GradientTransformation`.
+
+    Note:
+        Where a gradient is exactly zero, the update's derivative is finite without `eps_root`, but it is
+        about `learning_rate / eps`. If gradients through many steps explode, raise `eps` or `eps_root`.
     """
     return _optimizer("adam", learning_rate, _adam_rule("adam", b1, b2, eps, eps_root))
 
@@ -114,14 +138,26 @@ def adamw(
     weight_decay: Scalar = 1e-4,
     mask: MaskLike | None = None,
 ) -> GradientTransformation:
-    """Adam with decoupled weight decay: `u = adam(g) - learning_rate * weight_decay * p`.
+    """Adam with decoupled weight decay, as in `torch.optim.AdamW`.
 
-    `mask`, as in `masked`, selects the parameters that decay, by default all. `update` needs `params`.
+    The update is `u = adam(g) - learning_rate * weight_decay * p`, so `update` needs `params`.
 
     >>> optimizer = fgrad.optim.adamw(0.1, weight_decay=0.5, mask="w")
     >>> params = {"w": torch.tensor(1.0), "b": torch.tensor(1.0)}
     >>> optimizer.update(params, optimizer.init(params), params)[0]
     {'w': tensor(-0.1500), 'b': tensor(-0.1000)}
+
+    Args:
+        learning_rate: A number or a schedule.
+        b1: The decay of the average of the gradients.
+        b2: The decay of the average of their squares.
+        eps: Added to the denominator, outside the root.
+        eps_root: Added inside the root.
+        weight_decay: The strength of the decay. The default is Optax's, while torch's is 0.01.
+        mask: The parameters that decay, as in :func:`masked`. The default is all.
+
+    Returns:
+        A :class:`GradientTransformation`.
     """
     rule = _adam_rule("adamw", b1, b2, eps, eps_root)
     return _optimizer("adamw", learning_rate, rule, WeightDecay("adamw", weight_decay, mask))
@@ -135,7 +171,9 @@ def rmsprop(
     centered: bool = False,
     momentum: Scalar | None = None,
 ) -> GradientTransformation:
-    """RMSprop, by torch's formula: `eps` is outside the root, and the rate comes after the momentum::
+    """RMSprop, as in `torch.optim.RMSprop`.
+
+    Unlike in Optax, `eps` is outside the root, and the rate comes after the momentum::
 
         nu = decay * nu + (1 - decay) * g**2
         mu = decay * mu + (1 - decay) * g if centered else 0
@@ -145,6 +183,16 @@ def rmsprop(
     >>> optimizer, w = fgrad.optim.rmsprop(0.1, decay=0.75), torch.tensor([3.0])
     >>> optimizer.update(w, optimizer.init(w))[0]
     tensor([-0.2000])
+
+    Args:
+        learning_rate: A number or a schedule.
+        decay: The decay of the averages. It is torch's `alpha`, whose default is 0.99.
+        eps: Added to the denominator. Raise it if gradients through many steps explode.
+        centered: Whether to divide by the gradient's standard deviation, instead of its root mean square.
+        momentum: The decay of the momentum, or None for no momentum.
+
+    Returns:
+        A :class:`GradientTransformation`.
     """
     check("rmsprop", "at least 0 and below 1", decay=decay)
     check("rmsprop", "at least 0", eps=eps, momentum=0.0 if momentum is None else momentum)

@@ -37,12 +37,11 @@ def lbfgs(
     scale_init_precond: bool = True,
     linesearch: GradientTransformation | None = _ZOOM,
 ) -> GradientTransformation:
-    """L-BFGS: a Newton step, with the curvature that the last `memory_size` steps have shown.
+    """L-BFGS with a line search. For a smooth loss on fixed data, it needs far fewer steps than Adam.
 
-    Call `update(grads, state, params, value=loss, grad=grads, value_fn=loss_function)`. The size of the step
-    comes from `linesearch`, by default `scale_by_zoom_linesearch(20, initial_guess_strategy="one")`, which
-    starts from `learning_rate` or 1. With `linesearch=None` that is the size, and `update` needs no keywords.
-    `scale_init_precond` scales the directions that the memory does not cover by the latest curvature.
+    The search tries several step sizes, so `update` also takes the loss function as `value_fn`, with its
+    `value` and `grad`. Further keywords go to that function. A step works under `jit`, `vmap` and `grad`, and
+    `state[-1].info` says how the last search went.
 
     >>> loss = lambda w: (w * torch.tensor([1.0, 5.0]) - 1).square().sum()
     >>> optimizer, w = fgrad.optim.lbfgs(), torch.zeros(2)
@@ -53,6 +52,17 @@ def lbfgs(
     ...     w = fgrad.optim.apply_updates(w, updates)
     >>> w
     tensor([1.0000, 0.2000])
+
+    Args:
+        learning_rate: The step size from which the search starts, by default 1.
+        memory_size: The number of past steps from which the curvature is estimated.
+        scale_init_precond: Whether to scale the directions that the memory does not cover by the latest
+            curvature.
+        linesearch: By default `scale_by_zoom_linesearch(20, initial_guess_strategy="one")`. With None, the
+            step size is `learning_rate`, and `update` needs no keywords.
+
+    Returns:
+        A :class:`GradientTransformation`.
     """
     if isinstance(memory_size, Tensor):
         raise TypeError(

@@ -17,10 +17,16 @@ Curve: TypeAlias = Callable[[Scalar], Tensor]
 
 
 def constant_schedule(value: Scalar) -> Curve:
-    """`value` at every step.
+    """Make a schedule that never changes.
 
     >>> fgrad.optim.constant_schedule(0.5)(7)
     tensor(0.5000, dtype=torch.float64)
+
+    Args:
+        value: The value at every step.
+
+    Returns:
+        A function from the step to the value.
     """
     check("constant_schedule", "at least 0", value=value)
     return _curve(lambda t, value: value * torch.ones_like(t), value)
@@ -29,10 +35,19 @@ def constant_schedule(value: Scalar) -> Curve:
 def linear_schedule(
     init_value: Scalar, end_value: Scalar, transition_steps: Scalar, transition_begin: Scalar = 0
 ) -> Curve:
-    """`init_value + (end_value - init_value) * clip((t - transition_begin) / transition_steps, 0, 1)`.
+    """Make a schedule that follows a line, and is constant before and after it.
 
     >>> fgrad.optim.linear_schedule(1.0, 0.0, 2)(torch.arange(4)).tolist()
     [1.0, 0.5, 0.0, 0.0]
+
+    Args:
+        init_value: The value until `transition_begin`.
+        end_value: The value from `transition_begin + transition_steps` on.
+        transition_steps: The length of the line.
+        transition_begin: The step at which the line starts.
+
+    Returns:
+        A function from the step to the value.
     """
     name = "linear_schedule"
     check(name, "at least 0", init_value=init_value, end_value=end_value, transition_begin=transition_begin)
@@ -52,12 +67,23 @@ def exponential_decay(
     staircase: bool = False,
     end_value: Scalar | None = None,
 ) -> Curve:
-    """`init_value * decay_rate ** (max(t - transition_begin, 0) / transition_steps)`.
+    """Make a schedule that changes by a constant factor::
 
-    `staircase` rounds the exponent down. The value stops at `end_value`, whether it falls or grows.
+        init_value * decay_rate ** (max(t - transition_begin, 0) / transition_steps)
 
     >>> fgrad.optim.exponential_decay(1.0, 1, 0.5, end_value=0.2)(torch.arange(4)).tolist()
     [1.0, 0.5, 0.25, 0.2]
+
+    Args:
+        init_value: The first value.
+        transition_steps: The number of steps in which the value is multiplied by `decay_rate`.
+        decay_rate: The factor.
+        transition_begin: The step at which the change starts.
+        staircase: Whether to round the exponent down.
+        end_value: A value at which it stops, whether it falls or grows.
+
+    Returns:
+        A function from the step to the value.
     """
     name = "exponential_decay"
     bound = 0.0 if end_value is None else end_value
@@ -77,10 +103,21 @@ def exponential_decay(
 def cosine_decay_schedule(
     init_value: Scalar, decay_steps: Scalar, alpha: Scalar = 0.0, exponent: Scalar = 1.0
 ) -> Curve:
-    """`init_value * (alpha + (1 - alpha) * ((1 + cos(pi * min(t / decay_steps, 1))) / 2) ** exponent)`.
+    """Make a schedule that falls along half a cosine::
+
+        init_value * (alpha + (1 - alpha) * ((1 + cos(pi * min(t / decay_steps, 1))) / 2) ** exponent)
 
     >>> fgrad.optim.cosine_decay_schedule(1.0, 2)(torch.arange(4)).tolist()
     [1.0, 0.5, 0.0, 0.0]
+
+    Args:
+        init_value: The value at step 0.
+        decay_steps: The number of steps over which it falls.
+        alpha: The last value, as a fraction of `init_value`.
+        exponent: The power to which the cosine is raised.
+
+    Returns:
+        A function from the step to the value.
     """
     name = "cosine_decay_schedule"
     check(name, "at least 0", init_value=init_value, alpha=alpha)
@@ -100,7 +137,7 @@ def warmup_cosine_decay_schedule(
     end_value: Scalar = 0.0,
     exponent: Scalar = 1.0,
 ) -> Curve:
-    """A line to `peak_value` at `warmup_steps`, then half a cosine to `end_value` at `decay_steps`::
+    """Make a schedule that rises along a line, and then falls along half a cosine::
 
         init_value + (peak_value - init_value) * t / warmup_steps    while t < warmup_steps, and then
         end_value + (peak_value - end_value) * ((1 + cos(pi * x)) / 2) ** exponent
@@ -108,6 +145,17 @@ def warmup_cosine_decay_schedule(
 
     >>> fgrad.optim.warmup_cosine_decay_schedule(0.0, 1.0, 2, 4)(torch.arange(6)).tolist()
     [0.0, 0.5, 1.0, 0.5, 0.0, 0.0]
+
+    Args:
+        init_value: The value at step 0.
+        peak_value: The value at `warmup_steps`.
+        warmup_steps: The length of the line.
+        decay_steps: The step at which it reaches `end_value`. This count includes the warmup.
+        end_value: The last value.
+        exponent: The power to which the cosine is raised.
+
+    Returns:
+        A function from the step to the value.
     """
     name = "warmup_cosine_decay_schedule"
     check(name, "at least 0", init_value=init_value, peak_value=peak_value, end_value=end_value)
@@ -133,10 +181,18 @@ def warmup_cosine_decay_schedule(
 def piecewise_constant_schedule(
     init_value: Scalar, boundaries_and_scales: Mapping[int, Scalar] | None = None
 ) -> Curve:
-    """`init_value * prod(scale for boundary, scale in boundaries_and_scales.items() if t >= boundary)`.
+    """Make a schedule that is multiplied by given factors at given steps.
 
     >>> fgrad.optim.piecewise_constant_schedule(1.0, {1: 0.5, 3: 0.5})(torch.arange(4)).tolist()
     [1.0, 0.5, 0.5, 0.25]
+
+    Args:
+        init_value: The first value.
+        boundaries_and_scales: A dict of step to factor. With `{1000: 0.1}`, the value is a tenth from step
+            1000 on.
+
+    Returns:
+        A function from the step to the value.
     """
     name = "piecewise_constant_schedule"
     if not isinstance(boundaries_and_scales, Mapping | None):
@@ -159,11 +215,18 @@ def piecewise_constant_schedule(
 
 
 def join_schedules(schedules: Sequence[Schedule], boundaries: Sequence[int | Tensor]) -> Curve:
-    """The `schedules` one after another. The next starts at each of the `boundaries`, and counts from there.
+    """Run several schedules one after another.
 
     >>> warmup, rest = fgrad.optim.linear_schedule(0.0, 1.0, 2), fgrad.optim.exponential_decay(1.0, 1, 0.5)
     >>> fgrad.optim.join_schedules([warmup, rest], [2])(torch.arange(5)).tolist()
     [0.0, 0.5, 1.0, 0.5, 0.25]
+
+    Args:
+        schedules: The schedules.
+        boundaries: The steps at which the next schedule starts. It counts its own steps from there.
+
+    Returns:
+        A function from the step to the value.
     """
     name, schedules, boundaries = "join_schedules", list(schedules), list(boundaries)
     if not all(map(callable, schedules)):

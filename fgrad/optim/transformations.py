@@ -17,9 +17,10 @@ from fgrad.tree.core import Tree, describe
 
 
 class GradientTransformation(NamedTuple):
-    """Two pure functions: `state = init(params)` and `updates, state = update(grads, state, params=None)`.
+    """An optimizer, or a part of one, as a pair of pure functions. Construct one to write your own.
 
-    `chain` and the wrappers pass further keyword arguments of `update` to each part that takes them.
+    Keep everything that changes in the state, as tensors. :func:`chain` and the wrappers pass further keyword
+    arguments of `update`, such as `value=loss`, to each part that takes them.
 
     >>> signs = fgrad.optim.GradientTransformation(
     ...     init=lambda params: (),
@@ -27,6 +28,10 @@ class GradientTransformation(NamedTuple):
     ... )
     >>> signs.update({"w": torch.tensor([-3.0, 2.0])}, ())
     ({'w': tensor([-1.,  1.])}, ())
+
+    Args:
+        init: A function `init(params)` that returns the first state.
+        update: A function `update(grads, state, params=None)` that returns `(updates, state)`.
     """
 
     init: Callable[[Tree], Any]
@@ -38,12 +43,18 @@ class EmptyState(NamedTuple):
 
 
 def apply_updates(params: Tree, updates: Tree) -> Tree:
-    """`params + updates`, tensor by tensor, in the dtypes of `params`.
-
-    `updates` may cover only a part, as `grad(wrt=)` gives it. The other parameters stay as they are.
+    """Add an optimizer's updates to the parameters.
 
     >>> fgrad.optim.apply_updates({"w": torch.ones(2), "name": "fc"}, {"w": -torch.ones(2), "name": "fc"})
     {'w': tensor([0., 0.]), 'name': 'fc'}
+
+    Args:
+        params: The parameters.
+        updates: A tree like `params`, or like a part of it, as `grad(wrt=)` gives. The other parameters stay
+            as they are.
+
+    Returns:
+        The new parameters, in the dtypes of `params`.
     """
     steps = Leaves("apply_updates", "updates", updates)
     part = part_of(params, updates, "apply_updates", ("params", "updates"))
@@ -57,12 +68,19 @@ def apply_updates(params: Tree, updates: Tree) -> Tree:
 
 
 def chain(*parts: GradientTransformation) -> GradientTransformation:
-    """Each part in turn, from left to right: `u = parts[-1](... parts[0](g))`. The state is a tuple.
+    """Combine several transformations into one optimizer.
 
     >>> optimizer = fgrad.optim.chain(fgrad.optim.clip_by_global_norm(1.0), fgrad.optim.sgd(0.1))
     >>> w = torch.tensor([3.0, 4.0])
     >>> optimizer.update(w, optimizer.init(w))[0]
     tensor([-0.0600, -0.0800])
+
+    Args:
+        *parts: The transformations. The first gets the gradients, and each later one the updates of the one
+            before.
+
+    Returns:
+        A :class:`GradientTransformation`, whose state is a tuple of the parts' states.
     """
     parts = tuple(checked("chain", f"argument {number}", part) for number, part in enumerate(parts, 1))
 
@@ -82,32 +100,49 @@ def chain(*parts: GradientTransformation) -> GradientTransformation:
 
 
 def scale(step_size: Scalar) -> GradientTransformation:
-    """`u = step_size * g`. Updates are added to the parameters, so descent needs a negative size.
+    """Multiply the gradient by a number: `u = step_size * g`.
 
     >>> descend, w = fgrad.optim.scale(-0.5), torch.ones(2)
     >>> descend.update(w, descend.init(w))[0]
     tensor([-0.5000, -0.5000])
+
+    Args:
+        step_size: The factor. Updates are added to the parameters, so descent needs a negative one.
+
+    Returns:
+        A :class:`GradientTransformation`.
     """
     check("scale", "finite", step_size=step_size)
     return _stateless("scale", lambda grads, params: _scaled(grads, step_size))
 
 
 def set_to_zero() -> GradientTransformation:
-    """`u = 0`. In `partition` or `masked`, it freezes its part of the parameters.
+    """Make every update zero. In :func:`partition` or :func:`masked`, this freezes a part of the parameters.
 
     >>> freeze, w = fgrad.optim.set_to_zero(), torch.ones(2)
     >>> freeze.update(w, freeze.init(w))[0]
     tensor([0., 0.])
+
+    Returns:
+        A :class:`GradientTransformation`.
     """
     return _stateless("set_to_zero", lambda grads, params: list(map(torch.zeros_like, grads.tensors)))
 
 
 def clip_by_global_norm(max_norm: Scalar) -> GradientTransformation:
-    """`u = g * min(1, max_norm / |g|)`, with one Euclidean norm over all tensors.
+    """Scale the gradient down to a largest norm: `u = g * min(1, max_norm / norm(g))`.
+
+    Unlike torch's `clip_grad_norm_`, it does not add 1e-6 to the norm.
 
     >>> clip, w = fgrad.optim.clip_by_global_norm(1.0), [torch.tensor(3.0), torch.tensor(4.0)]
     >>> clip.update(w, clip.init(w))[0]
     [tensor(0.6000), tensor(0.8000)]
+
+    Args:
+        max_norm: The bound on the Euclidean norm over all tensors.
+
+    Returns:
+        A :class:`GradientTransformation`.
     """
     check("clip_by_global_norm", "at least 0", max_norm=max_norm)
 
@@ -122,7 +157,7 @@ def clip_by_global_norm(max_norm: Scalar) -> GradientTransformation:
 
 
 def add_decayed_weights(weight_decay: Scalar = 0.0, mask: MaskLike | None = None) -> GradientTransformation:
-    """`u = g + weight_decay * p` for the parameters that `mask` selects, as in `masked`, by default all.
+    """Add weight decay to the gradient: `u = g + weight_decay * p`.
 
     Chained before an optimizer, this is the `weight_decay` of torch's SGD, Adam and RMSprop.
 
@@ -130,6 +165,13 @@ def add_decayed_weights(weight_decay: Scalar = 0.0, mask: MaskLike | None = None
     >>> params = {"w": torch.tensor(2.0), "b": torch.tensor(2.0)}
     >>> decay.update(fgrad.tree.zeros_like(params), decay.init(params), params)[0]
     {'w': tensor(1.), 'b': tensor(0.)}
+
+    Args:
+        weight_decay: The strength of the decay.
+        mask: The parameters that decay, as in :func:`masked`. The default is all.
+
+    Returns:
+        A :class:`GradientTransformation`, whose `update` needs `params`.
     """
     decay = WeightDecay("add_decayed_weights", weight_decay, mask)
     return _stateless(

@@ -59,18 +59,31 @@ _MEANINGS = {
 
 
 class Report(Shown):
-    """What `check` found. Print it.
+    """What :func:`check` found. Print it to see a table with a row for each leaf.
 
-    `ok` is true if the gradients match the loop, are finite, are not all unused, and the examples are not
-    coupled. `status` gives "fine", "sparse", "tiny", "zero", "unused" or "non-finite" for each leaf.
-    `coupled` is None if that could not be tested. `error` is the largest difference from the loop, relative
-    to the largest entry of the gradients.
+    A leaf's status is one of these:
+
+    - "fine": there is nothing to report.
+    - "sparse": an example touches under 5% of the entries, as in an embedding table.
+    - "tiny": the gradient is below 1e-6.
+    - "zero": the gradient is exactly zero.
+    - "unused": the loss does not reach the leaf. It may call the original model, or close over other
+      parameters.
+    - "non-finite": the gradient has NaN or infinity. The table names the examples.
 
     >>> def loss(w, x):
     ...     return ((x - x.mean(0) + 1) @ w).square().sum()
     >>> report = fgrad.check(loss, torch.tensor([1.0, 2.0]), torch.eye(2))
     >>> report.ok, report.coupled
     (False, True)
+
+    Attributes:
+        ok: True if the gradients match the loop to 1e-9, are finite and are not all unused, and the examples
+            are not coupled.
+        status: A dict from each leaf's path to its status.
+        coupled: Whether one example's loss depends on the others in the batch, as with a wrong `batch_first`
+            or batch norm in train mode. None if that could not be tested.
+        error: The largest difference from the loop, relative to the largest entry of the gradients.
     """
 
     def __init__(
@@ -132,14 +145,23 @@ class Report(Shown):
 
 
 def check(loss: Callable[..., Tensor], params: Tree, *batch: Any, in_axes: Axes = 0) -> Report:
-    """Compare `per_example_grad(loss)(params, *batch)` with the plain loop, and explain what it finds.
+    """Compare the per-example gradients of your loss with a plain autograd loop, and report on each leaf.
 
-    Everything runs in float64, the tensors that `loss` closes over too. A few examples are enough.
+    Everything runs in float64, including the tensors that `loss` closes over. A few examples are enough.
 
     >>> params = {"w": torch.ones(2, 1), "spare": torch.ones(2)}
     >>> report = fgrad.check(lambda p, x: (x @ p["w"]).tanh().mean(), params, torch.eye(2))
     >>> report.ok, report.status
     (True, {'w': 'fine', 'spare': 'unused'})
+
+    Args:
+        loss: The function `loss(params, *batch)`, as for :func:`per_example_grad`.
+        params: The tree of tensors to differentiate.
+        *batch: The other arguments of `loss`.
+        in_axes: The example axis of each batch argument, as for :func:`per_example_grad`.
+
+    Returns:
+        A :class:`Report`. Print it, or test its `ok`.
     """
     check_callable(loss)
     params, batch = map_tensor_leaves(as_float64, (params, batch))

@@ -39,10 +39,11 @@ def _reduction(method: Callable[P, T]) -> Callable[P, T]:
 
 
 class ExampleGrads(Shown):
-    """The gradients of B examples, kept as factors where they can be. Made by `per_example_grad`.
+    """The gradients of B examples, as :func:`per_example_grad` returns them.
 
-    Every result can be differentiated again. Trees have the dtypes of `params`; numbers per example are at
-    least float32.
+    The methods compute norms, products and sums, where possible without building each gradient. All their
+    results can be differentiated, by `fgrad.grad` or `backward()`, and the derivatives are finite at a zero
+    gradient. Print the object to see how each parameter was handled.
 
     >>> def loss(params, x):
     ...     return (x @ params["w"]).sum()
@@ -56,6 +57,10 @@ class ExampleGrads(Shown):
             [ 8.,  4.]])
     >>> each.clipped_sum(1.0)["w"].T
     tensor([[0.6000, 1.8000]])
+
+    Note:
+        Half precision accumulates in float32. Trees have the dtypes of `params`, and numbers per example are
+        at least float32. Later changes to the batch or the parameters do not affect the object.
     """
 
     def __init__(self, blocks: Blocks) -> None:
@@ -73,7 +78,7 @@ class ExampleGrads(Shown):
 
     @property
     def loss(self) -> Tensor:
-        """Each example's loss, `(B,)`.
+        """Each example's loss, of shape `(B,)`.
 
         >>> x = torch.tensor([[3.0, 4.0], [0.0, 2.0]])
         >>> fgrad.per_example_grad(lambda w, x: x[0] @ w)(torch.ones(2), x).loss
@@ -84,7 +89,10 @@ class ExampleGrads(Shown):
 
     @property
     def routes(self) -> dict[str, str]:
-        """How each leaf was computed: "factored", "dense", "loop" or "unused". The repr says why.
+        """A dict that says how each leaf was computed: "factored", "dense", "loop" or "unused".
+
+        Print the `ExampleGrads` to see why. :doc:`/docs/explanation/per-example-gradients` explains the
+        routes.
 
         >>> def loss(params, x):
         ...     return (x @ params["w"] * params["gain"]).sum()
@@ -98,12 +106,18 @@ class ExampleGrads(Shown):
 
     @_reduction
     def dense(self) -> Tree:
-        """The gradients themselves: a tree like `params`, with a leading axis B.
+        """Build the gradients themselves. They take B times the memory of `params`.
 
         >>> x = torch.tensor([[3.0, 4.0], [0.0, 2.0]])
         >>> fgrad.per_example_grad(lambda w, x: x[0] @ w)(torch.ones(2), x).dense()
         tensor([[3., 4.],
                 [0., 2.]])
+
+        Returns:
+            A tree like `params`, with a leading axis B on each tensor.
+
+        Raises:
+            MemoryError: If the result cannot fit in memory. Nothing has been allocated then.
         """
         specs = self._blocks.specs
         needed: collections.Counter[torch.device] = collections.Counter()
@@ -123,11 +137,17 @@ class ExampleGrads(Shown):
 
     @_reduction
     def norm(self, *, per_leaf: bool = False) -> Any:
-        """Each gradient's Euclidean norm over all leaves, `(B,)`. With `per_leaf`, a tree of those.
+        """Compute the Euclidean norm of each example's gradient.
 
         >>> x = torch.tensor([[3.0, 4.0], [0.0, 2.0]])
         >>> fgrad.per_example_grad(lambda w, x: x[0] @ w)(torch.ones(2), x).norm()
         tensor([5., 2.])
+
+        Args:
+            per_leaf: Whether to take a norm for each leaf, instead of one over all leaves.
+
+        Returns:
+            A tensor `(B,)`, or with `per_leaf` a tree of such tensors.
         """
         if not per_leaf:
             return torch.cat([_root(_square_norms(block)) for _, block in self._blocks])
@@ -138,13 +158,18 @@ class ExampleGrads(Shown):
 
     @_reduction
     def dot(self, v: Tree | ExampleGrads) -> Tensor:
-        """Each gradient's product with a tree like `params`, `(B,)`. The gradients are the conjugated side.
-
-        With a stack of Q trees, or the `ExampleGrads` of Q examples, `(B, Q)`.
+        """Compute the dot product of each example's gradient with one or more vectors.
 
         >>> x = torch.tensor([[3.0, 4.0], [0.0, 2.0]])
         >>> fgrad.per_example_grad(lambda w, x: x[0] @ w)(torch.ones(2), x).dot(torch.tensor([1.0, -1.0]))
         tensor([-1., -2.])
+
+        Args:
+            v: A tree like `params`, a stack of Q such trees, or the `ExampleGrads` of Q examples.
+
+        Returns:
+            A tensor `(B,)` for one tree, and `(B, Q)` otherwise. Complex gradients are conjugated, and `v` is
+            not.
         """
         if isinstance(v, ExampleGrads):
             order = self._match(v)
@@ -166,22 +191,31 @@ class ExampleGrads(Shown):
         return products if is_stack else products[:, 0]
 
     def gram(self) -> Tensor:
-        """The products of all pairs of gradients, `(B, B)`.
+        """Compute the dot products of all pairs of gradients.
 
         >>> x = torch.tensor([[3.0, 4.0], [0.0, 2.0]])
         >>> fgrad.per_example_grad(lambda w, x: x[0] @ w)(torch.ones(2), x).gram()
         tensor([[25.,  8.],
                 [ 8.,  4.]])
+
+        Returns:
+            A tensor `(B, B)`.
         """
         return self.dot(self)
 
     @_reduction
     def sum(self, weights: Tensor | Sequence[float] | None = None) -> Tree:
-        """The sum of the gradients as a tree, each times its entry of `weights` if given.
+        """Add up the gradients.
 
         >>> x = torch.tensor([[3.0, 4.0], [0.0, 2.0]])
         >>> fgrad.per_example_grad(lambda w, x: x[0] @ w)(torch.ones(2), x).sum([1.0, 10.0])
         tensor([ 3., 24.])
+
+        Args:
+            weights: B numbers by which to multiply the gradients first.
+
+        Returns:
+            A tree like `params`. It is zero for an empty batch.
         """
         if not isinstance(weights, Tensor):
             weights = _as_vector([1] * len(self) if weights is None else weights)
@@ -202,21 +236,27 @@ class ExampleGrads(Shown):
         return self._added_up(sums)
 
     def mean(self) -> Tree:
-        """The mean of the gradients, as a tree.
+        """Average the gradients. The batch must not be empty.
 
         >>> x = torch.tensor([[3.0, 4.0], [0.0, 2.0]])
         >>> fgrad.per_example_grad(lambda w, x: x[0] @ w)(torch.ones(2), x).mean()
         tensor([1.5000, 3.0000])
+
+        Returns:
+            A tree like `params`.
         """
         return self.sum(torch.full((len(self),), 1 / self._count("mean"), dtype=torch.float64, device="cpu"))
 
     @_reduction
     def var(self) -> Tree:
-        """The variance of each entry over the examples, divided by B, as a tree.
+        """Compute the variance of each entry over the examples. It divides by B, not by B - 1.
 
         >>> x = torch.tensor([[3.0, 4.0], [0.0, 2.0]])
         >>> fgrad.per_example_grad(lambda w, x: x[0] @ w)(torch.ones(2), x).var()
         tensor([2.2500, 1.0000])
+
+        Returns:
+            A tree like `params`.
         """
         count = self._count("variance")
         moments: list[tuple[Tensor, Tensor]] = []
@@ -239,12 +279,7 @@ class ExampleGrads(Shown):
         per_leaf: bool = False,
         mask: Tensor | Sequence[bool] | None = None,
     ) -> Tree:
-        """The sum of the gradients as a tree, each first scaled down to a norm of at most `max_norm`.
-
-        To clip by layer, give a tree like `params` with a bound for each leaf, or a dict of filter to bound:
-        the leaves of each filter are clipped together, a leaf belongs to the first that selects it, and
-        `...` takes the rest. With `per_leaf`, each leaf is clipped to its bound alone. An example whose entry
-        of the booleans `mask` is false adds nothing, even if its gradient is NaN or infinite.
+        """Scale each gradient down to a norm of at most `max_norm`, and add them up, as in DP-SGD.
 
         >>> x = torch.tensor([[3.0, 4.0], [0.0, 2.0]])
         >>> fgrad.per_example_grad(lambda w, x: x[0] @ w)(torch.ones(2), x).clipped_sum(2.5)
@@ -253,6 +288,17 @@ class ExampleGrads(Shown):
         >>> each = fgrad.per_example_grad(lambda p, x: x[0, 0] * p["a"] + x[0, 1] * p["b"])(params, x)
         >>> each.clipped_sum({"a": 1.0, ...: 3.0}, mask=[True, False])
         {'a': tensor(1.), 'b': tensor(3.)}
+
+        Args:
+            max_norm: One bound for the whole gradient, a tree like `params` with a bound for each leaf, or a
+                dict of filter to bound. The leaves of one filter are clipped together. A leaf belongs to the
+                first filter that selects it, and the key `...` takes the rest.
+            per_leaf: Whether to clip each leaf to its bound separately.
+            mask: B booleans. An example marked false adds nothing, even if its gradient is NaN or infinite.
+                To differentiate the sum, the loss must still be finite on such examples.
+
+        Returns:
+            A tree like `params`. One example changes it by at most the root of the sum of the squared bounds.
         """
         groups = clipping.groups(self._blocks.params, max_norm, per_leaf)
         kept = None if mask is None else clipping.checked_mask(mask, len(self))
@@ -271,13 +317,21 @@ class ExampleGrads(Shown):
 
     @_reduction
     def project(self, dim: int, key: Tensor) -> Tensor:
-        """A random projection of each gradient, `(B, dim)`, that keeps dot products in expectation.
+        """Project each gradient to `dim` random features that keep dot products in expectation.
 
-        It depends only on `key`, `dim`, and the names and shapes of the leaves.
+        The projection is a TensorSketch. It depends only on `key`, `dim`, and the names and shapes of the
+        leaves, so the results of different batches can be compared.
 
         >>> each = fgrad.per_example_grad(lambda w, x: x[0] @ w)(torch.ones(100), torch.ones(2, 100))
         >>> each.project(16, fgrad.random.key(0)).shape
         torch.Size([2, 16])
+
+        Args:
+            dim: The number of features.
+            key: A random key.
+
+        Returns:
+            A tensor `(B, dim)`.
         """
         check_count("dim", dim)
         blocks = self._blocks

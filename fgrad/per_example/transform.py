@@ -38,12 +38,11 @@ def per_example_grad(
 def per_example_grad(
     loss: Callable[..., Any], *, in_axes: Axes = 0, chunk_size: int | None = None, has_aux: bool = False
 ) -> Callable[..., Any]:
-    """The function of `(params, *batch)` that gives one gradient for each example, as `ExampleGrads`.
+    """Make a function that computes one gradient for each example of a batch.
 
-    Example `i`'s gradient is that of `loss(params, *batch[i:i+1])`, so an ordinary batch loss serves.
-    `in_axes` gives each batch argument's example axis, or None for what all examples share. With
-    `chunk_size`, each reduction recomputes the gradients, that many at a time. With `has_aux`, `loss` returns
-    `(loss, aux)`, and the result is `(gradients, aux)` with a new leading axis on each tensor of `aux`.
+    Example `i`'s gradient is that of the loss on a batch that holds only this example, such as
+    `loss(params, x[i:i+1], y[i:i+1])`. So the loss that you train with serves. See
+    :doc:`/docs/how-to/per-example-gradients`.
 
     >>> def loss(params, x):
     ...     return (x @ params["w"]).square().mean()
@@ -51,6 +50,48 @@ def per_example_grad(
     >>> each.dense()
     {'w': tensor([[2., 0.],
             [0., 2.]])}
+
+    Args:
+        loss: A function `loss(params, *batch)` that returns a scalar.
+        in_axes: The example axis of the batch arguments, as one int or one for each. None marks what all
+            examples share. It does not cover `params`.
+        chunk_size: If given, only the inputs are kept, and each method of the result recomputes the
+            gradients, this many at a time. That raises :class:`ChangedError` if a tensor that `loss` closes
+            over has been changed in place.
+        has_aux: Whether `loss` returns `(loss, aux)`.
+
+    Returns:
+        A function of `(params, *batch)` that returns an :class:`ExampleGrads`. With `has_aux` it returns
+        `(gradients, aux)`, with a new leading axis B on each tensor of `aux`.
+
+    Note:
+        **Batch arguments** are trees, in which NumPy arrays become tensors. A list without tensors, a tuple
+        of strings and a nested tensor have one entry for each example. Any other value goes whole to every
+        example. If it seems to hold all examples, as a pandas column does, that is an error. Convert it, or
+        give it None in `in_axes`.
+
+        **An empty batch** has sums of zero, and no mean or variance. To find the shapes of `aux`, the loss
+        then runs on one example of zeros.
+
+        **Squeezing.** A `squeeze()` that makes the loss fail by dropping the example axis keeps that axis
+        instead.
+
+        **Graphs.** A torch_geometric `Batch`, or a list of `Data`, has one example for each graph. Eight or
+        more graphs of up to about 16,000 numbers each run as one batch, and the result is compared with the
+        loop on a sample of them. A size such as `x.size(0)` may go into shapes, and into Python code whose
+        answer is the same for every graph. The loop runs instead, with a warning, if:
+
+        - an operation may mix graphs, as batch norm in train mode and `to_dense_batch` do;
+        - Python reads a graph's values, or computes with a size that differs between graphs;
+        - a parameter is used outside linear layers, embeddings, norms and arithmetic.
+
+        Graphs also take the loop for random draws, in half precision and inside other transforms.
+
+        **Routes.** Besides elementwise use, a parameter is "dense" if it is reshaped, reparametrized, written
+        in place or hooked. So is every parameter if the loss calls `autograd.grad`, and that of a norm with
+        batch or layer statistics if the result is differentiated again. A transpose, a copy, a slice of rows
+        and a penalty on the parameters alone leave it "factored". The notes of :func:`vmap` say what other
+        code costs.
     """
     check_callable(loss)
     check_count("chunk_size", chunk_size)

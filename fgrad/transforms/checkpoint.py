@@ -29,13 +29,22 @@ T = TypeVar("T")
 
 
 def checkpoint(f: Callable[P, T]) -> Callable[P, T]:
-    """The same function, which keeps only its arguments for backward and recomputes the rest.
-
-    Under `vmap` that needs everything mapped or differentiated to be an argument, not in a closure.
-    `per_example_grad` keeps its factors too, and the products of `curvature.ggn` recompute nothing.
+    """Save memory in the backward pass by recomputing `f` there, instead of keeping its activations.
 
     >>> fgrad.grad(fgrad.checkpoint(lambda x: x.exp().log()))(torch.tensor(2.0))
     tensor(1.)
+
+    Args:
+        f: A function of trees.
+
+    Returns:
+        A function with the same arguments, results and derivatives.
+
+    Note:
+        Under `vmap`, memory is saved only if everything that is mapped or differentiated is an argument of
+        `f`, not in its closure. None is saved, with a warning, if `f` draws from NumPy or `random`.
+        `per_example_grad` still keeps the selected layers' inputs and output gradients, and the products of
+        `curvature.ggn` recompute nothing.
     """
     check_callable(f)
 

@@ -27,10 +27,16 @@ T = TypeVar("T")
 
 
 def stop_gradient(x: T) -> T:
-    """The same tree of values, as constants to every derivative.
+    """Treat a tree of tensors as constant in every derivative.
 
     >>> fgrad.grad(lambda x: x * fgrad.stop_gradient(x))(torch.tensor(3.0))
     tensor(3.)
+
+    Args:
+        x: A tree.
+
+    Returns:
+        A tree with the same values.
     """
     stopped: T = map_tensor_leaves(torch.detach, x)
     return stopped
@@ -96,26 +102,34 @@ class _Custom(Generic[P, T]):
 
 
 class custom_vjp(_Custom[P, T]):
-    """A function whose reverse-mode derivative is given by `defvjp(fwd, bwd)`.
+    """Give a function a derivative of your own, written as a backward pass.
 
-    `fwd(*args)` returns `(output, residuals)`. `bwd(*nondiff_args, residuals, cotangent)` returns a tuple
-    with a cotangent, or None for zero, for each argument that `nondiff_argnums` does not name.
+    Wrap the function, and then set the rule with :meth:`defvjp`.
 
     >>> clip_gradient = fgrad.custom_vjp(lambda x: x)
     >>> clip_gradient.defvjp(lambda x: (x, None), lambda _, g: (g.clamp(-1, 1),))
     >>> fgrad.grad(lambda x: 5 * clip_gradient(x))(torch.tensor(2.0))
     tensor(1.)
+
+    Args:
+        f: The function.
+        nondiff_argnums: The positions of the arguments that are not differentiated.
     """
 
     _SETTER = "defvjp(fwd, bwd)"
 
     def defvjp(self, fwd: Callable[..., tuple[T, Any]], bwd: Callable[..., tuple[Any, ...]]) -> None:
-        """Set the rule: `fwd` gives the output and residuals, and `bwd` the cotangents.
+        """Set the forward and the backward pass.
 
         >>> rounded = fgrad.custom_vjp(lambda x: x.round())
         >>> rounded.defvjp(lambda x: (x.round(), None), lambda _, g: (g,))  # straight through
         >>> fgrad.value_and_grad(rounded)(torch.tensor(2.4))
         (tensor(2.), tensor(1.))
+
+        Args:
+            fwd: A function `fwd(*args)` that returns `(output, residuals)`.
+            bwd: A function `bwd(*nondiff_args, residuals, cotangent)`. It returns a tuple with a cotangent,
+                or None for zero, for each argument that `nondiff_argnums` does not name.
         """
         self._rule = fwd, bwd
 
@@ -150,9 +164,9 @@ class custom_vjp(_Custom[P, T]):
 
 
 class custom_jvp(_Custom[P, T]):
-    """A function whose derivative, in both modes, is given by `defjvp(rule)`.
+    """Give a function a derivative of your own, written in forward mode.
 
-    `rule(*nondiff_args, primals, tangents)` returns `(output, tangent)`, and is linear in `tangents`.
+    Wrap the function, and then set the rule with :meth:`defjvp`. The rule serves reverse mode too.
 
     >>> softplus = fgrad.custom_jvp(lambda x: torch.log(1 + x.exp()))
     >>> @softplus.defjvp
@@ -160,17 +174,28 @@ class custom_jvp(_Custom[P, T]):
     ...     return softplus(*primals), primals[0].sigmoid() * tangents[0]
     >>> fgrad.grad(softplus)(torch.tensor(100.0))
     tensor(1.)
+
+    Args:
+        f: The function.
+        nondiff_argnums: The positions of the arguments that are not differentiated.
     """
 
     _SETTER = "defjvp(rule)"
 
     def defjvp(self, rule: Callable[..., tuple[T, Any]]) -> Callable[..., tuple[T, Any]]:
-        """Set the rule, and return it, so that this works as a decorator.
+        """Set the rule for the derivative.
 
         >>> rounded = fgrad.custom_jvp(lambda x: x.round())
         >>> _ = rounded.defjvp(lambda primals, tangents: (rounded(*primals), tangents[0]))
         >>> fgrad.value_and_grad(rounded)(torch.tensor(2.4))
         (tensor(2.), tensor(1.))
+
+        Args:
+            rule: A function `rule(*nondiff_args, primals, tangents)` that returns `(output, tangent)`. It
+                must be linear in `tangents`.
+
+        Returns:
+            `rule`, so that this method works as a decorator.
         """
         self._rule = rule
         return rule

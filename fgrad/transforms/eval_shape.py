@@ -19,12 +19,18 @@ T = TypeVar("T")
 
 @_torch.entry_point
 def eval_shape(f: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
-    """The result of `f` as tensors on the meta device: shapes and dtypes, at no arithmetic and no memory.
-
-    An argument may itself be a meta tensor.
+    """Find the shapes and dtypes of a function's result, without computing it.
 
     >>> fgrad.eval_shape(torch.matmul, torch.empty(10**6, 3, device="meta"), torch.ones(3, 10**6)).shape
     torch.Size([1000000, 1000000])
+
+    Args:
+        f: The function.
+        *args: Its arguments. They may be tensors on the meta device.
+        **kwargs: Its keyword arguments.
+
+    Returns:
+        The result of `f`, with tensors on the meta device.
     """
     check_callable(f)
     devices = [tensor.device for tensor in tensor_leaves((args, kwargs)) if not tensor.is_meta]

@@ -44,15 +44,26 @@ def grad(f: Callable[P, Any], *, has_aux: bool = False, wrt: FilterLike | None) 
 def grad(
     f: Callable[P, Any], argnums: Argnums = 0, has_aux: bool = False, *, wrt: FilterLike | None = None
 ) -> Callable[..., Any]:
-    """The function that gives the gradient of the scalar function `f`.
-
-    The gradient is a tree like argument `argnums`, or a tuple of them. With `wrt`, a filter, only that part
-    of the argument is differentiated and returned. With `has_aux`, `f` returns `(loss, aux)` and the result
-    is `(gradient, aux)`.
+    """Make a function that computes the gradient of `f`.
 
     >>> params = {"w": torch.tensor(3.0), "b": torch.tensor(1.0)}
     >>> fgrad.grad(lambda p, x: p["w"] * x + p["b"], wrt="w")(params, 2.0)
     {'w': tensor(2.)}
+
+    Args:
+        f: A function that returns a scalar.
+        argnums: The position of the argument to differentiate, or a tuple of positions.
+        has_aux: Whether `f` returns `(loss, aux)`, where `aux` is any other result.
+        wrt: A :doc:`filter </docs/reference/filters>`. Only that part of the argument is differentiated and
+            returned.
+
+    Returns:
+        A function with the arguments of `f`. It returns a tree like the differentiated argument, or a tuple
+        of such trees. With `has_aux` it returns `(gradient, aux)`.
+
+    Note:
+        A tensor that the loss does not use gets zeros, with a warning. An integer tensor cannot be
+        differentiated, so close over it or leave it out with `wrt`.
     """
     both = value_and_grad(f, argnums, has_aux, wrt=wrt)
 
@@ -79,10 +90,20 @@ def value_and_grad(
 def value_and_grad(
     f: Callable[P, Any], argnums: Argnums = 0, has_aux: bool = False, *, wrt: FilterLike | None = None
 ) -> Callable[..., tuple[Any, Any]]:
-    """Like `grad`, but the function gives `(value, gradient)`, or `((value, aux), gradient)`.
+    """Make a function that computes both the value and the gradient of `f`.
 
     >>> fgrad.value_and_grad(lambda x: x.square().sum())(torch.tensor([1.0, 2.0]))
     (tensor(5.), tensor([2., 4.]))
+
+    Args:
+        f: A function that returns a scalar.
+        argnums: The position of the argument to differentiate, or a tuple of positions.
+        has_aux: Whether `f` returns `(loss, aux)`, where `aux` is any other result.
+        wrt: A filter. Only that part of the argument is differentiated and returned.
+
+    Returns:
+        A function with the arguments of `f`. It returns `(value, gradient)`, or with `has_aux`
+        `((value, aux), gradient)`. The gradient is as in :func:`grad`.
     """
     check_callable(f)
 

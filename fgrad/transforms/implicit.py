@@ -58,19 +58,31 @@ def custom_root(
 def custom_root(
     f: Map[T], initial_guess: T, solve: Solve[T], tangent_solve: Solve[T] | None = None, has_aux: bool = False
 ) -> Any:
-    """`solve(f, initial_guess)`, a root of `f`, as a differentiable function of what `f` closes over.
+    """Solve `f(x) = 0` with any solver, and make the root differentiable.
 
-    `f` takes a tree like `initial_guess`, and gives another. Derivatives of any order come from the
-    equation, so `solve` may be any code: the `f` that it gets also maps NumPy arrays to arrays, and it may
-    return one. With `has_aux`, it returns `(root, aux)`, and so does this.
-
-    `tangent_solve(g, y)` gives the `x` with `g(x) = y`, for a linear function `g`. The default builds the
-    matrix for up to 1,024 unknowns, and runs GMRES for more.
+    The root is a function of the tensors that `f` closes over. Its derivatives, of any order, come from the
+    equation. So the solver need not be differentiable, and its steps take no memory.
 
     >>> from scipy.optimize import brentq
     >>> cube_root = lambda a: fgrad.custom_root(lambda x: x**3 - a, a, lambda f, _: brentq(f, 0, 10))
     >>> fgrad.value_and_grad(cube_root)(torch.tensor(8.0))
     (tensor(2.), tensor(0.0833))
+
+    Args:
+        f: A function from a tree like `initial_guess` to another such tree.
+        initial_guess: The tree at which the solver starts.
+        solve: A function `solve(f, initial_guess)` that returns the root. The `f` that it gets also maps
+            NumPy arrays to arrays, and it may return an array.
+        tangent_solve: A function `tangent_solve(g, y)` that returns the `x` with `g(x) = y`, for a linear
+            `g`. The default builds the matrix for up to 1,024 unknowns and runs GMRES for more. It raises an
+            error if that fails.
+        has_aux: Whether `solve` returns `(root, aux)`.
+
+    Returns:
+        The root, or `(root, aux)`.
+
+    Note:
+        A solver that uses NumPy cannot be compiled, and `vmap` calls it once for each example.
     """
     for function in (f, solve, tangent_solve or solve_linear):
         check_callable(function)
@@ -132,15 +144,25 @@ def fixed_point(
     tolerance: float | None = None,
     max_steps: int = 10_000,
 ) -> T:
-    """The `x` with `f(x) = x`, as a differentiable function of what `f` closes over.
+    """Solve `f(x) = x`, and make the solution differentiable.
 
-    It repeats `x = f(x)` from `initial_guess`, until no entry changes by more than `tolerance` times the
-    largest one of `x` or of the guess. That is by default 6e-6 in float32 and 2e-12 in float64, and it is an
-    error if `max_steps` are not enough. `solve(f, initial_guess)` can find the point instead. This is
-    `custom_root` for `f(x) - x`, so memory does not grow with the steps, and `tangent_solve` is as there.
+    By default it repeats `x = f(x)`. The solution is a function of the tensors that `f` closes over. As in
+    :func:`custom_root`, its derivatives come from the equation, so memory does not grow with the steps.
 
     >>> fgrad.grad(lambda a: fgrad.fixed_point(lambda x: (x + a / x) / 2, a))(torch.tensor(4.0))
     tensor(0.2500)
+
+    Args:
+        f: A function from a tree like `initial_guess` to another such tree.
+        initial_guess: The tree at which the iteration starts.
+        solve: A function `solve(f, initial_guess)` that finds the point, in place of the iteration.
+        tangent_solve: As in :func:`custom_root`.
+        tolerance: The iteration stops when no entry changes by more than this times the largest entry of `x`
+            or of the guess. The default is 6e-6 in float32 and 2e-12 in float64.
+        max_steps: The most iterations. It is an error if they are not enough.
+
+    Returns:
+        The fixed point, a tree like `initial_guess`.
     """
     check_callable(f)
     require_counts(max_steps=max_steps)

@@ -35,14 +35,26 @@ def jacrev(
     wrt: FilterLike | None = None,
     chunk_size: int | None = None,
 ) -> Callable[P, Any]:
-    """The function that gives the Jacobian of `f`, a row at a time: best for few outputs.
-
-    The result is a tree like the output, with a tree like the argument in place of each tensor. A block
-    has the shape `(*output shape, *input shape)`. `chunk_size` bounds how many rows are computed at once.
+    """Make a function that computes the Jacobian of `f` in reverse mode. It is best for few outputs.
 
     >>> fgrad.jacrev(torch.square)(torch.tensor([1.0, 2.0]))
     tensor([[2., 0.],
             [0., 4.]])
+
+    Args:
+        f: A function that returns a tree of tensors.
+        argnums: The position of the argument to differentiate, or a tuple of positions.
+        has_aux: Whether `f` returns `(output, aux)`.
+        wrt: A filter. Only that part of the argument is differentiated.
+        chunk_size: The most rows to compute at once, to save memory.
+
+    Returns:
+        A function with the arguments of `f`. It returns a tree like the output, with a tree like the argument
+        in place of each tensor. A block has the shape `(*output shape, *input shape)`. With `has_aux` it
+        returns `(jacobian, aux)`.
+
+    Note:
+        All entries belong to one run of `f`, with one set of draws from NumPy or `random`.
     """
     check_callable(f)
     check_count("chunk_size", chunk_size)
@@ -69,10 +81,20 @@ def jacfwd(
     wrt: FilterLike | None = None,
     chunk_size: int | None = None,
 ) -> Callable[P, Any]:
-    """Like `jacrev`, but a column at a time: best for few inputs.
+    """Make a function that computes the Jacobian of `f` in forward mode. It is best for few inputs.
 
     >>> fgrad.jacfwd(lambda x: x * torch.arange(3.0))(torch.tensor(5.0))
     tensor([0., 1., 2.])
+
+    Args:
+        f: A function that returns a tree of tensors.
+        argnums: The position of the argument to differentiate, or a tuple of positions.
+        has_aux: Whether `f` returns `(output, aux)`.
+        wrt: A filter. Only that part of the argument is differentiated.
+        chunk_size: The most columns to compute at once, to save memory.
+
+    Returns:
+        A function with the same results as that of :func:`jacrev`.
     """
     check_callable(f)
     check_count("chunk_size", chunk_size)
@@ -117,22 +139,39 @@ def hessian(
     wrt: FilterLike | None = None,
     chunk_size: int | None = None,
 ) -> Callable[P, Any]:
-    """The function that gives the second derivatives of `f`: the Jacobian of its Jacobian.
+    """Make a function that computes all second derivatives of `f`.
 
     >>> fgrad.hessian(lambda p: p["a"] ** 2 * p["b"])({"a": torch.tensor(3.0), "b": torch.tensor(1.0)})
     {'a': {'a': tensor(2.), 'b': tensor(6.)}, 'b': {'a': tensor(6.), 'b': tensor(0.)}}
+
+    Args:
+        f: The function, which usually returns a scalar.
+        argnums: The position of the argument to differentiate, or a tuple of positions.
+        has_aux: Whether `f` returns `(output, aux)`.
+        wrt: A filter. Only that part of the argument is differentiated.
+        chunk_size: The most rows to compute at once, to save memory.
+
+    Returns:
+        A function with the arguments of `f`. It returns a tree of trees, in which the block `["a"]["b"]` has
+        the shape `(*a.shape, *b.shape)` for a scalar `f`. With `has_aux` it returns `(hessian, aux)`.
     """
     # Reverse mode twice: more of torch's operations have that than have forward mode.
     return jacrev(jacrev(f, argnums, has_aux, wrt=wrt), argnums, has_aux, wrt=wrt, chunk_size=chunk_size)
 
 
 def hvp(f: Callable[..., Any], primals: Sequence[Tree], tangents: Sequence[Tree]) -> Tree:
-    """The Hessian of the scalar function `f` at `primals`, times `tangents`. Both are tuples, as for `jvp`.
-
-    The result is a tree like the one primal, or a tuple of such trees if there are several.
+    """Multiply the Hessian of `f` by a vector, without building the Hessian.
 
     >>> fgrad.hvp(lambda x: (x**3).sum(), (torch.tensor([1.0, 2.0]),), (torch.ones(2),))
     tensor([ 6., 12.])
+
+    Args:
+        f: A function that returns a scalar.
+        primals: A tuple of the arguments of `f`.
+        tangents: The vector, as a tuple like `primals`.
+
+    Returns:
+        A tree like the one primal, or a tuple of such trees if there are several.
     """
     is_single = not isinstance(primals, (tuple, list)) or len(primals) == 1
     return jvp(grad(f, 0 if is_single else range(len(primals))), primals, tangents)[1]

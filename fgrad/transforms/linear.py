@@ -41,14 +41,20 @@ def vjp(
 def vjp(f: Callable[..., Any], *primals: Tree, has_aux: bool = False) -> tuple[Any, ...]: ...
 @_torch.entry_point  # type: ignore[misc]  # mypy cannot match `*Xs` with `Tree`
 def vjp(f: Callable[..., Any], *primals: Tree, has_aux: bool = False) -> tuple[Any, ...]:
-    """`(f(*primals), pullback)`, followed by aux if `has_aux`.
-
-    `pullback(cotangent)` takes a tree like the output and gives a tuple with a tree for each primal.
-    It can be called many times.
+    """Evaluate `f`, and get a function for its backward pass.
 
     >>> output, pullback = fgrad.vjp(torch.mul, torch.tensor([1.0, 2.0]), torch.tensor(3.0))
     >>> pullback(torch.ones(2))
     (tensor([3., 3.]), tensor(3.))
+
+    Args:
+        f: The function.
+        *primals: The arguments of `f`.
+        has_aux: Whether `f` returns `(output, aux)`.
+
+    Returns:
+        `(output, pullback)`. `pullback(cotangent)` takes a tree like the output and returns a tuple with a
+        tree for each primal. It can be called many times. With `has_aux`, `aux` comes third.
     """
     call = _all_marked(f, primals)
     output, aux, pull = pull_back(flat_function(f, call, has_aux), call.marked, call.others)
@@ -84,10 +90,19 @@ def jvp(
 def jvp(
     f: Callable[..., Any], primals: Sequence[Tree], tangents: Sequence[Tree], has_aux: bool = False
 ) -> tuple[Any, ...]:
-    """`f(*primals)` and its derivative in the direction `tangents`, followed by aux if `has_aux`.
+    """Evaluate `f` and its derivative in one direction, in forward mode.
 
     >>> fgrad.jvp(lambda x: x**3, (torch.tensor(2.0),), (torch.tensor(1.0),))
     (tensor(8.), tensor(12.))
+
+    Args:
+        f: The function.
+        primals: A tuple of the arguments of `f`.
+        tangents: The direction, as a tuple like `primals`.
+        has_aux: Whether `f` returns `(output, aux)`.
+
+    Returns:
+        `(output, tangent)`, where `tangent` is a tree like `output`. With `has_aux`, `aux` comes third.
     """
     for name, given in (("primals", primals), ("tangents", tangents)):
         if not isinstance(given, (tuple, list)):
@@ -115,11 +130,20 @@ def linearize(
 def linearize(f: Callable[..., Any], *primals: Tree, has_aux: bool = False) -> tuple[Any, ...]: ...
 @_torch.entry_point  # type: ignore[misc]  # mypy cannot match `*Xs` with `Tree`
 def linearize(f: Callable[..., Any], *primals: Tree, has_aux: bool = False) -> tuple[Any, ...]:
-    """`f(*primals)` and the function from tangents to its derivative, which does not run `f` again.
+    """Evaluate `f` once, and get a function for its derivative in any direction.
 
     >>> output, push = fgrad.linearize(torch.square, torch.tensor(3.0))
     >>> push(torch.tensor(2.0))
     tensor(12.)
+
+    Args:
+        f: The function.
+        *primals: The arguments of `f`.
+        has_aux: Whether `f` returns `(output, aux)`.
+
+    Returns:
+        `(output, push)`. `push(*tangents)` returns the tangent that :func:`jvp` would, without running `f`
+        again. With `has_aux`, `aux` comes third.
     """
     call = _all_marked(f, primals)
     output, aux, push = linearized(flat_function(f, call, has_aux), call.marked, call.others)

@@ -18,28 +18,49 @@ T = TypeVar("T")  # a tree
 
 
 def add(a: T, b: Tree) -> T:
-    """`a + b`, tensor by tensor. Shapes must be equal: nothing is broadcast.
+    """Add two trees, tensor by tensor.
 
     >>> fgrad.tree.add({"w": torch.ones(2)}, {"w": torch.tensor([1.0, 2.0])})
     {'w': tensor([2., 3.])}
+
+    Args:
+        a: A tree.
+        b: A tree with the same structure and shapes.
+
+    Returns:
+        The tree `a + b`.
     """
     return combine(torch.add, [a, b], "add")
 
 
 def sub(a: T, b: Tree) -> T:
-    """`a - b`, tensor by tensor. Shapes must be equal: nothing is broadcast.
+    """Subtract one tree from another, tensor by tensor.
 
     >>> fgrad.tree.sub({"w": torch.ones(2)}, {"w": torch.tensor([1.0, 2.0])})
     {'w': tensor([ 0., -1.])}
+
+    Args:
+        a: A tree.
+        b: A tree with the same structure and shapes.
+
+    Returns:
+        The tree `a - b`.
     """
     return combine(torch.sub, [a, b], "sub")
 
 
 def scale(tree: T, factor: complex | Tensor) -> T:
-    """Every tensor times `factor`, a number or a tensor with no axes.
+    """Multiply every tensor of a tree by a number.
 
     >>> fgrad.tree.scale({"w": torch.ones(2), "name": "fc"}, 0.5)
     {'w': tensor([0.5000, 0.5000]), 'name': 'fc'}
+
+    Args:
+        tree: A tree.
+        factor: A number, or a tensor with no axes.
+
+    Returns:
+        A tree like `tree`.
     """
     if not (factor.ndim == 0 if isinstance(factor, Tensor) else isinstance(factor, _NUMBERS)):
         raise ValueError(
@@ -50,29 +71,48 @@ def scale(tree: T, factor: complex | Tensor) -> T:
 
 
 def zeros_like(tree: T) -> T:
-    """Zeros in place of every tensor.
+    """Make a tree of zeros.
 
     >>> fgrad.tree.zeros_like([torch.ones(2), "relu"])
     [tensor([0., 0.]), 'relu']
+
+    Args:
+        tree: A tree.
+
+    Returns:
+        A tree like `tree`, with zeros in place of every tensor.
     """
     return combine(torch.zeros_like, [tree], "zeros_like")
 
 
 def vdot(a: Tree, b: Tree) -> Tensor:
-    """The sum of `conj(a) * b` over all tensors, in at least float32.
+    """Compute the dot product of two trees.
 
     >>> fgrad.tree.vdot([torch.tensor([1.0, 2.0])], [torch.tensor([3.0, 4.0])])
     tensor(11.)
+
+    Args:
+        a: A tree. Complex values in it are conjugated.
+        b: A tree with the same structure and shapes.
+
+    Returns:
+        The sum of `conj(a) * b` over all tensors, as a scalar tensor in at least float32.
     """
     rows = [row for row in aligned([a, b], "vdot")[0] if isinstance(row[0], Tensor)]
     return _total((_widened(x).conj() * _widened(y)).sum() for x, y in rows)
 
 
 def norm(tree: Tree) -> Tensor:
-    """The Euclidean norm over all tensors, in at least float32. At zero, its derivatives are zero.
+    """Compute the Euclidean norm over all tensors of a tree. At zero, its derivatives are zero.
 
     >>> fgrad.tree.norm({"a": torch.tensor([3.0]), "b": torch.tensor(4.0)})
     tensor(5.)
+
+    Args:
+        tree: A tree.
+
+    Returns:
+        A scalar tensor, in at least float32.
     """
     tensors = [_widened(leaf) for (leaf,) in aligned([tree], "norm")[0] if isinstance(leaf, Tensor)]
     square = _total((leaf.conj() * leaf).real.sum() for leaf in tensors)
@@ -82,19 +122,35 @@ def norm(tree: Tree) -> Tensor:
 
 
 def size(tree: Tree) -> int:
-    """The number of values in all tensors.
+    """Count the values in all tensors of a tree.
 
     >>> fgrad.tree.size({"weight": torch.ones(2, 3), "bias": torch.ones(2)})
     8
+
+    Args:
+        tree: A tree.
+
+    Returns:
+        An int.
     """
     return sum(leaf.numel() for leaf in core.leaves(tree) if isinstance(leaf, Tensor))
 
 
 def allclose(a: Tree, b: Tree, *, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False) -> bool:
-    """Whether all numbers are close and all other leaves equal. Different keys or shapes are errors.
+    """Test whether two trees are equal up to rounding.
 
     >>> fgrad.tree.allclose({"w": torch.ones(2)}, {"w": torch.ones(2) + 1e-7})
     True
+
+    Args:
+        a: A tree.
+        b: Another tree. Different keys or shapes are errors.
+        rtol: The relative tolerance, as in `torch.allclose`.
+        atol: The absolute tolerance.
+        equal_nan: Whether two NaNs count as equal.
+
+    Returns:
+        True if all tensors, arrays and numbers are close, and all other leaves are equal.
     """
     close = True
     for (path, x), y in zip(core.leaves_with_path(a), core.leaves_like(a, b, "allclose"), strict=True):
@@ -110,10 +166,18 @@ def allclose(a: Tree, b: Tree, *, rtol: float = 1e-5, atol: float = 1e-8, equal_
 
 
 def to(tree: T, device: torch.device | str | int | None = None, dtype: torch.dtype | None = None) -> T:
-    """Every tensor on `device`, and the floating ones in `dtype`. Complex tensors stay complex.
+    """Move the tensors of a tree to a device, or change their precision.
 
     >>> fgrad.tree.to({"x": torch.ones(1), "label": torch.tensor([3])}, dtype=torch.float64)
     {'x': tensor([1.], dtype=torch.float64), 'label': tensor([3])}
+
+    Args:
+        tree: A tree.
+        device: The device for every tensor.
+        dtype: The dtype for the floating tensors. Complex tensors stay complex.
+
+    Returns:
+        A tree like `tree`.
     """
     if isinstance(device, torch.dtype) and dtype is None:  # as Tensor.to takes it
         device, dtype = None, device

@@ -29,13 +29,20 @@ _STR = frozenset({str})
 
 
 def flatten(tree: Tree, is_leaf: IsLeaf = None) -> tuple[list[Any], Structure]:
-    """The leaves, and a hashable structure that `unflatten` rebuilds the tree from.
+    """Take a tree apart into its leaves and its structure.
 
-    Mappings give their leaves in the order of their sorted keys. None is a container with no leaves.
+    Every mapping, even an `OrderedDict`, gives its leaves in the order of its sorted keys.
 
     >>> leaves, structure = fgrad.tree.flatten({"b": 1, "a": (2, None)})
     >>> leaves, structure.num_leaves
     ([2, 1], 2)
+
+    Args:
+        tree: A tree.
+        is_leaf: A function that returns True for containers to treat as leaves.
+
+    Returns:
+        `(leaves, structure)`, a list and a hashable object from which :func:`unflatten` rebuilds the tree.
     """
     try:
         adapted = _adapt(tree, is_leaf, 0)
@@ -48,10 +55,17 @@ def flatten(tree: Tree, is_leaf: IsLeaf = None) -> tuple[list[Any], Structure]:
 
 
 def unflatten(structure: Structure, leaves: Iterable[Any]) -> Tree:
-    """The tree with this structure and these leaves. Mappings get their original order back.
+    """Build a tree from a structure and leaves.
 
     >>> fgrad.tree.unflatten(fgrad.tree.structure({"b": 1, "a": 2}), ["x", "y"])
     {'b': 'y', 'a': 'x'}
+
+    Args:
+        structure: A structure from :func:`flatten` or :func:`structure`.
+        leaves: The leaves, in the order of :func:`flatten`.
+
+    Returns:
+        The tree. Mappings get their original order back.
     """
     if not isinstance(structure, optree.PyTreeSpec):
         raise TypeError(
@@ -61,68 +75,119 @@ def unflatten(structure: Structure, leaves: Iterable[Any]) -> Tree:
 
 
 def leaves(tree: Tree, is_leaf: IsLeaf = None) -> list[Any]:
-    """The leaves, in the order of `flatten`.
+    """List the leaves of a tree.
 
     >>> fgrad.tree.leaves({"b": 1, "a": [2, 3]})
     [2, 3, 1]
+
+    Args:
+        tree: A tree.
+        is_leaf: A function that returns True for containers to treat as leaves.
+
+    Returns:
+        A list, in the order of :func:`flatten`.
     """
     return flatten(tree, is_leaf)[0]
 
 
 def structure(tree: Tree, is_leaf: IsLeaf = None) -> Structure:
-    """The tree without its leaves. The order of a mapping's keys plays no part in comparisons.
+    """Get the structure of a tree, without its leaves.
 
     >>> fgrad.tree.structure({"a": 1, "b": 2}) == fgrad.tree.structure({"b": 0, "a": 0})
     True
+
+    Args:
+        tree: A tree.
+        is_leaf: A function that returns True for containers to treat as leaves.
+
+    Returns:
+        A hashable object for :func:`unflatten`. The order of a mapping's keys plays no part in comparisons.
     """
     return flatten(tree, is_leaf)[1]
 
 
 def paths(tree: Tree, is_leaf: IsLeaf = None) -> list[str]:
-    """The dotted path of each leaf, in the order of `flatten`. A bare leaf has the path "".
+    """List the dotted path of each leaf.
 
     >>> fgrad.tree.paths({"encoder": [{"weight": 1}], "head.bias": 2})
     ['encoder.0.weight', 'head.bias']
+
+    Args:
+        tree: A tree.
+        is_leaf: A function that returns True for containers to treat as leaves.
+
+    Returns:
+        A list of strings, in the order of :func:`flatten`. A bare leaf has the path "".
     """
     return _paths_of(structure(tree, is_leaf))
 
 
 def flatten_with_path(tree: Tree, is_leaf: IsLeaf = None) -> tuple[list[tuple[str, Any]], Structure]:
-    """`flatten`, with `(path, leaf)` in place of each leaf.
+    """Take a tree apart as :func:`flatten` does, and give each leaf's path too.
 
     >>> fgrad.tree.flatten_with_path({"a": [1, 2]})[0]
     [('a.0', 1), ('a.1', 2)]
+
+    Args:
+        tree: A tree.
+        is_leaf: A function that returns True for containers to treat as leaves.
+
+    Returns:
+        A list of `(path, leaf)`, and the structure.
     """
     found, spec = flatten(tree, is_leaf)
     return list(zip(_paths_of(spec), found, strict=True)), spec
 
 
 def leaves_with_path(tree: Tree, is_leaf: IsLeaf = None) -> list[tuple[str, Any]]:
-    """`(path, leaf)` for each leaf.
+    """List the leaves of a tree with their paths.
 
     >>> fgrad.tree.leaves_with_path({"a": {"b": 1}})
     [('a.b', 1)]
+
+    Args:
+        tree: A tree.
+        is_leaf: A function that returns True for containers to treat as leaves.
+
+    Returns:
+        A list of `(path, leaf)`, in the order of :func:`flatten`.
     """
     return flatten_with_path(tree, is_leaf)[0]
 
 
 def map(f: Callable[..., Any], tree: Tree, *rest: Tree, is_leaf: IsLeaf = None) -> Tree:
-    """A tree like `tree` that holds `f(leaf, *others)`, with `others` taken from `rest` by key.
-
-    Where `tree` has a leaf, a tree in `rest` may have a whole subtree, which `f` then receives.
+    """Apply a function to each leaf of one or more trees.
 
     >>> fgrad.tree.map(lambda x, y: x + y, {"a": 1, "b": 2}, {"b": 20, "a": 10})
     {'a': 11, 'b': 22}
+
+    Args:
+        f: A function of one leaf from each tree.
+        tree: The tree that gives the result its structure.
+        *rest: More trees, matched by key. Where `tree` has a leaf, they may have a whole subtree.
+        is_leaf: A function that returns True for containers to treat as leaves.
+
+    Returns:
+        A tree like `tree` that holds `f(leaf, *others)`.
     """
     columns, spec = _columns(tree, rest, is_leaf)
     return spec.unflatten([f(*row) for row in zip(*columns, strict=True)])
 
 
 def map_with_path(f: Callable[..., Any], tree: Tree, *rest: Tree, is_leaf: IsLeaf = None) -> Tree:
-    """`map`, calling `f(path, leaf, *others)`.
+    """Apply a function to each leaf and its path.
 
     >>> fgrad.tree.map_with_path(lambda path, x: f"{path}={x}", {"a": [1]})
     {'a': ['a.0=1']}
+
+    Args:
+        f: A function of the dotted path and one leaf from each tree.
+        tree: The tree that gives the result its structure.
+        *rest: More trees, as in :func:`~fgrad.tree.map`.
+        is_leaf: A function that returns True for containers to treat as leaves.
+
+    Returns:
+        A tree like `tree` that holds `f(path, leaf, *others)`.
     """
     columns, spec = _columns(tree, rest, is_leaf)
     return spec.unflatten([f(*row) for row in zip(_paths_of(spec), *columns, strict=True)])

@@ -21,7 +21,7 @@ _NO_ALIASES: Mapping[str, str] = MappingProxyType({})
 
 
 class SelectionError(ValueError):
-    """Some part of a filter matches nothing.
+    """Raised when a filter, or some part of one, matches nothing.
 
     >>> try:
     ...     fgrad.tree.partition({"head.bias": torch.zeros(2)}, "bias")
@@ -64,9 +64,10 @@ class Scope:
 
 
 class Filter:
-    """A choice of leaves, made by `select`. Combine filters with `&`, `|`, `-` and `~`.
+    """A choice of leaves, as :func:`select` returns it.
 
-    The other operand may be anything that `select` takes.
+    Combine filters with `&` (and), `|` (or), `-` (without) and `~` (not). The other operand may be anything
+    that `select` takes.
 
     >>> fgrad.tree.select("encoder") - "**.bias"
     select("encoder") - select("**.bias")
@@ -121,9 +122,9 @@ class Filter:
 
 
 class Selection(Shown, Filter):
-    """An ordered set of exact names, as `apply.select` returns it, and itself a filter.
+    """An ordered set of exact names, as `apply.select` returns it.
 
-    Applied to a tree that holds only some of its names, it selects those.
+    It is itself a filter. On a tree that holds only some of its names, it selects those.
 
     >>> chosen = fgrad.tree.Selection({"fc.weight": (2, 3), "fc.bias": (2,)})
     >>> list(chosen), "fc.bias" in chosen
@@ -133,6 +134,9 @@ class Selection(Shown, Filter):
     name       shape   count
     fc.weight  (2, 3)  6
     fc.bias    (2,)    2
+
+    Args:
+        shapes: A dict from each name to the shape of its tensor.
     """
 
     def __init__(self, shapes: Mapping[str, Sequence[int]]) -> None:
@@ -174,15 +178,19 @@ class Selection(Shown, Filter):
 
 
 def select(*specs: FilterLike) -> Filter:
-    """A filter for the leaves that any of `specs` matches.
-
-    A spec is a path (which covers all below it), a glob, a predicate on `(name, leaf)`, a tensor (that
-    very object), another filter, or a list of specs. Modules and module types need a model to resolve
-    them: `trainable=` and `apply.select` take those.
+    """Make a filter that can be combined with `&`, `|`, `-` and `~`.
 
     >>> state = {"body.weight": 1, "body.bias": 2, "head.weight": 3}
     >>> fgrad.tree.partition(state, fgrad.tree.select("**.weight") - "head")[0]
     {'body.weight': 1}
+
+    Args:
+        *specs: Paths, patterns, functions of `(name, leaf)`, tensors, other filters, or lists of these.
+            Modules and module types work only in `trainable=` and `apply.select`. See
+            :doc:`/docs/reference/filters`.
+
+    Returns:
+        A :class:`Filter` for the leaves that any of `specs` matches.
     """
     return _any_of([_as_filter(spec) for spec in specs])
 

@@ -56,10 +56,9 @@ def open_node(value: Any) -> Node | None:
 def register_node(
     cls: type, flatten: Callable[[Any], tuple[Any, Any]], unflatten: Callable[[Any, Any], Any]
 ) -> None:
-    """Make instances of `cls` containers instead of leaves. Registering again replaces the functions.
+    """Make instances of a class containers instead of leaves.
 
-    `flatten(x)` returns `(children, static)`, and `unflatten(static, children)` undoes it. `children` is
-    a sequence, or a dict if paths should have names. `unflatten` must accept children of any type.
+    Registering again replaces the functions. Registrations with optree or torch do not count.
 
     >>> class Scaled:
     ...     def __init__(self, value, unit):
@@ -69,6 +68,12 @@ def register_node(
     ... )
     >>> fgrad.tree.paths({"height": Scaled(torch.ones(2), "cm")})
     ['height.value']
+
+    Args:
+        cls: The class.
+        flatten: A function from an instance to `(children, static)`. `children` is a sequence, or a dict if
+            the paths should have names.
+        unflatten: A function from `(static, children)` to an instance. It must accept children of any type.
     """
     if not isinstance(cls, type):
         raise TypeError(f"register_node takes a class, but got {cls!r}. Pass type(x), not x.")

@@ -21,13 +21,20 @@ class _Summary(str):
 
 
 def summary(tree: Tree, *, limit: int = 20) -> str:
-    """A table of the leaves, with totals. Past `limit` rows, repeated blocks fold, and then the middle goes.
+    """Show the path, shape, dtype, device and size of each leaf.
 
     >>> fgrad.tree.summary({"fc": {"weight": torch.ones(2, 3), "bias": torch.ones(2)}})
     path       shape   dtype    device  count
     fc.weight  (2, 3)  float32  cpu     6
     fc.bias    (2,)    float32  cpu     2
     2 tensors, 8 values, 32 B
+
+    Args:
+        tree: A tree.
+        limit: Past this many rows, repeated blocks fold into one row, and then the middle is left out.
+
+    Returns:
+        A table with totals, which prints as text, or as HTML in a notebook.
     """
     named = stored_leaves(tree)
     tensors = [leaf for _, leaf in named if isinstance(leaf, Tensor)]

@@ -30,12 +30,18 @@ _WHOLE_ORDER = "_fgrad_order"
 
 
 def partition(tree: Tree, filter: FilterLike) -> tuple[Tree, Tree]:
-    """`(selected, rest)`, which `merge` puts back together.
-
-    An entry of a mapping moves to one side. A position in any other container leaves None on the other.
+    """Split a tree in two by a filter. :func:`merge` puts the parts back together.
 
     >>> fgrad.tree.partition({"body": [1, 2], "head": 3}, ["body.0", "head"])
     ({'body': [1, None], 'head': 3}, {'body': [None, 2]})
+
+    Args:
+        tree: A tree.
+        filter: A :doc:`filter </docs/reference/filters>`.
+
+    Returns:
+        `(selected, rest)`. An entry of a mapping moves to one side. A position in any other container leaves
+        None on the other side. Empty containers go to `rest`.
     """
     named = stored_leaves(tree)
     chosen = Scope(named).matching(filter)
@@ -44,10 +50,17 @@ def partition(tree: Tree, filter: FilterLike) -> tuple[Tree, Tree]:
 
 
 def merge(*trees: Tree) -> Tree:
-    """One tree with the leaves of all. None gives way to anything; two leaves in one place are an error.
+    """Join trees into one, such as `params` and `frozen` into a model's state.
 
     >>> fgrad.tree.merge({"body": [1, None], "head": 3}, {"body": [None, 2]})
     {'body': [1, 2], 'head': 3}
+
+    Args:
+        *trees: The trees. None gives way to anything, and two leaves in one place are an error.
+
+    Returns:
+        A tree with the leaves of all. A plain dict lists the keys of the first tree first, and an
+        `OrderedDict` that was partitioned gets its order back.
     """
     # Dicts with no key in common: this runs inside every call of a loss.
     merged: Entries = {}
@@ -66,13 +79,18 @@ def merge(*trees: Tree) -> Tree:
 
 
 def replace(tree: T, updates: Tree) -> T:
-    """`tree` with some leaves replaced. `updates` gives them by dotted path, nested, or both.
-
-    A path that `tree` lacks is an error, and so is a tensor of another shape. None in `updates` keeps
-    what is there, so either half of a `partition` can serve as `updates`.
+    """Replace some leaves of a tree.
 
     >>> fgrad.tree.replace({"head": {"weight": 1, "bias": 2}}, {"head.bias": 0})
     {'head': {'weight': 1, 'bias': 0}}
+
+    Args:
+        tree: A tree.
+        updates: The new leaves, by dotted path, nested, or both. None keeps what is there, so either half of
+            a `partition` serves. An unknown path, or a tensor of another shape, is an error.
+
+    Returns:
+        A new tree like `tree`.
     """
     named, structure = flatten_with_path(tree, _is_none)
     positions: dict[str, list[int]] = {}

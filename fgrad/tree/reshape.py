@@ -17,10 +17,17 @@ T = TypeVar("T")  # a tree
 
 
 def stack(trees: Iterable[T], axis: int = 0) -> T:
-    """One tree whose tensors have a new axis that runs over `trees`.
+    """Stack several trees into one, as for an ensemble under `vmap`.
 
     >>> fgrad.tree.stack([{"w": torch.zeros(2)}, {"w": torch.ones(2)}])["w"].tolist()
     [[0.0, 0.0], [1.0, 1.0]]
+
+    Args:
+        trees: Trees with the same structure and shapes.
+        axis: The position of the new axis.
+
+    Returns:
+        One tree, whose tensors have a new axis that runs over `trees`.
     """
     if isinstance(trees, Mapping | Tensor):
         raise TypeError(f"stack takes a list of trees, but got {describe(trees)}.")
@@ -34,10 +41,17 @@ def stack(trees: Iterable[T], axis: int = 0) -> T:
 
 
 def unstack(tree: T, axis: int = 0) -> list[T]:
-    """The trees that `stack` would put together into `tree`. Their tensors are views.
+    """Split a stacked tree into its members. It undoes :func:`stack`.
 
     >>> fgrad.tree.unstack({"w": torch.tensor([1, 2])})
     [{'w': tensor(1)}, {'w': tensor(2)}]
+
+    Args:
+        tree: A tree whose tensors have the same length along `axis`.
+        axis: The axis to remove.
+
+    Returns:
+        A list of trees, whose tensors are views.
     """
     tensors = _tensors(tree)
     if not tensors:
@@ -59,16 +73,22 @@ def unstack(tree: T, axis: int = 0) -> list[T]:
 
 
 def ravel(tree: T, batch_axes: int = 0) -> tuple[Tensor, Callable[[Tensor], T]]:
-    """All tensors in one vector of their common dtype, and the function that undoes this.
-
-    The first `batch_axes` axes of every tensor are kept, so `flat` has shape `(*batch, size)`.
-    `unravel` restores shapes, dtypes and the other leaves, and keeps any leading axes that it is given.
+    """Put all tensors of a tree into one vector.
 
     >>> flat, unravel = fgrad.tree.ravel({"b": torch.zeros(1), "a": torch.ones(1, 2)})
     >>> flat
     tensor([1., 1., 0.])
     >>> unravel(torch.eye(3))["a"].shape
     torch.Size([3, 1, 2])
+
+    Args:
+        tree: A tree.
+        batch_axes: How many leading axes of every tensor to keep.
+
+    Returns:
+        `(flat, unravel)`. `flat` has the shape `(*batch, size)` and the tensors' promoted dtype, so integers
+        beside floats are rounded to their precision. `unravel(flat)` restores the shapes, the dtypes and the
+        other leaves, and keeps any leading axes that it is given.
     """
     rows, structure = aligned([tree], "ravel")
     tensors = [leaf for (leaf,) in rows if isinstance(leaf, Tensor)]
@@ -99,10 +119,16 @@ def ravel(tree: T, batch_axes: int = 0) -> tuple[Tensor, Callable[[Tensor], T]]:
 
 
 def to_flat(tree: Tree) -> dict[str, Any]:
-    """A dict of dotted path to leaf, in the order the tree stores them.
+    """Turn a tree into one flat dict.
 
     >>> fgrad.tree.to_flat({"layers": [{"weight": 1}], "bias": 2})
     {'layers.0.weight': 1, 'bias': 2}
+
+    Args:
+        tree: A tree. Two leaves with the same path are an error.
+
+    Returns:
+        A dict of dotted path to leaf, in the order in which the tree stores them.
     """
     flat = {}
     for path, leaf in core.stored_leaves(tree):
@@ -113,10 +139,16 @@ def to_flat(tree: Tree) -> dict[str, Any]:
 
 
 def to_nested(tree: Tree) -> dict[str, Any]:
-    """Nested dicts with one level per segment of each path. Every key is a string, "0" included.
+    """Turn a tree into nested dicts, with one level for each segment of a path.
 
     >>> fgrad.tree.to_nested({"layers.0.weight": 1, "bias": 2})
     {'layers': {'0': {'weight': 1}}, 'bias': 2}
+
+    Args:
+        tree: A tree, such as a flat state. Colliding paths are an error.
+
+    Returns:
+        Nested dicts. Every key is a string, including "0".
     """
     flat = to_flat(tree)
     nested: dict[str, Any] = {}

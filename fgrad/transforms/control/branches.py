@@ -26,15 +26,23 @@ _ALIKE = "The branches must give trees with the same shapes and dtypes"
 
 @_torch.entry_point
 def cond(pred: Tensor | bool, true_fun: Callable[..., T], false_fun: Callable[..., T], *operands: Any) -> T:
-    """`true_fun(*operands)` if the scalar `pred` holds, else `false_fun(*operands)`.
+    """Call one of two functions, depending on the value of a tensor.
 
-    Both must give trees with the same shapes and dtypes, in which numbers become tensors. Under `jit` one
-    compilation serves both cases. Under `vmap` each example takes its own branch, and the other branch puts
-    no NaN into its value or its derivatives.
+    Under `jit`, one compilation serves both cases. Under `vmap`, each example takes its own branch, and the
+    other branch puts no NaN into its value or its derivatives.
 
     >>> root = lambda x: fgrad.cond(x > 0, torch.sqrt, torch.neg, x)
     >>> fgrad.vmap(fgrad.grad(root))(torch.tensor([4.0, -4.0]))
     tensor([ 0.2500, -1.0000])
+
+    Args:
+        pred: A scalar condition.
+        true_fun: The function to call if `pred` holds.
+        false_fun: The function to call otherwise. Its result must have the same structure, shapes and dtypes.
+        *operands: The arguments of either function.
+
+    Returns:
+        The result of the chosen function, with numbers turned into tensors.
     """
     flag = as_flag(pred, "The pred of cond")
     return cast(
@@ -44,12 +52,18 @@ def cond(pred: Tensor | bool, true_fun: Callable[..., T], false_fun: Callable[..
 
 @_torch.entry_point
 def switch(index: Tensor | int, branches: Sequence[Callable[..., T]], *operands: Any) -> T:
-    """`branches[index](*operands)`, where an `index` beyond either end takes the branch at that end.
-
-    It is `cond` for any number of branches.
+    """Call one of several functions, chosen by an integer tensor. It is :func:`cond` with more branches.
 
     >>> fgrad.switch(torch.tensor(7), [torch.sin, torch.cos, torch.neg], torch.tensor(2.0))
     tensor(-2.)
+
+    Args:
+        index: A scalar integer. A value beyond either end takes the branch at that end.
+        branches: The functions. Their results must have the same structure, shapes and dtypes.
+        *operands: The arguments of the chosen function.
+
+    Returns:
+        `branches[index](*operands)`.
     """
     if not (branches := list(branches)):
         raise ValueError("switch needs at least one branch.")

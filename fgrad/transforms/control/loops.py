@@ -33,14 +33,27 @@ _FEWEST_STEPS, _MOST_STEPS, _BYTES = 32, 1024, 2**22
 
 @_torch.entry_point
 def while_loop(cond_fun: Callable[[T], Tensor | bool], body_fun: Callable[[T], T], init_val: T) -> T:
-    """Repeat `val = body_fun(val)`, from `init_val`, while `cond_fun(val)` holds. Gives the last `val`.
+    """Repeat `val = body_fun(val)` while `cond_fun(val)` holds, as a loop that `jit` compiles once.
 
-    The value is a tree that keeps its shapes and dtypes, and in which numbers become tensors. Under `vmap`
-    each example stops at its own step. Derivatives, of both modes, are those of the steps that were taken.
+    Under `vmap`, each example stops at its own step. Derivatives, in forward and reverse mode, are those of
+    the steps that were taken.
 
     >>> halved = lambda x: fgrad.while_loop(lambda y: y > 1, lambda y: y / 2, x)
     >>> fgrad.vmap(fgrad.value_and_grad(halved))(torch.tensor([3.0, 10.0]))
     (tensor([0.7500, 0.6250]), tensor([0.2500, 0.0625]))
+
+    Args:
+        cond_fun: A function from the value to a scalar boolean.
+        body_fun: A function from the value to the next. It must keep the shapes and dtypes.
+        init_val: The first value, a tree. Numbers in it become tensors.
+
+    Returns:
+        The last value.
+
+    Note:
+        A body for which :func:`scan` would be unrolled makes the jitted function run uncompiled, with a
+        warning. A compiled gradient sets aside room for 32 to 1,024 steps, and compiles again if it needs
+        more.
     """
     check_callable(cond_fun)
     check_callable(body_fun)
@@ -57,14 +70,25 @@ def fori_loop(
     unroll: int | bool = 1,
     checkpoint: bool = False,
 ) -> T:
-    """Repeat `val = body_fun(i, val)`, from `init_val`, for `lower <= i < upper`. Gives the last `val`.
+    """Repeat `val = body_fun(i, val)` for `lower <= i < upper`, as a loop that `jit` compiles once.
 
-    `i` is a scalar tensor, and the value is as in `while_loop`. With Python integers as bounds this is a
-    `scan`, whose `unroll` and `checkpoint` apply. With tensors it is a `while_loop`, so the bounds may differ
-    between examples, and between the calls of one compilation.
+    With Python integers as bounds, this is a :func:`scan`. With tensors it is a :func:`while_loop`, so the
+    bounds may differ between examples, and between the calls of one compilation.
 
     >>> fgrad.fori_loop(1, 5, lambda i, product: product * i, 1)
     tensor(24)
+
+    Args:
+        lower: The first `i`.
+        upper: One more than the last `i`.
+        body_fun: A function of `i`, a scalar tensor, and the value. It must keep the value's shapes and
+            dtypes.
+        init_val: The first value, a tree. Numbers in it become tensors.
+        unroll: As in :func:`scan`, for integer bounds.
+        checkpoint: As in :func:`scan`, for integer bounds.
+
+    Returns:
+        The last value.
     """
     check_callable(body_fun)
     start, stop = as_integer(lower, "lower"), as_integer(upper, "upper")

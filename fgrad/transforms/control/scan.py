@@ -44,16 +44,38 @@ def scan(
     *,
     checkpoint: bool = False,
 ) -> tuple[Carry, Tree]:
-    """Run `carry, y = f(carry, x)` along axis 0 of `xs`. Gives the last carry and the stacked `y`.
-
-    The carry starts as `init`, and must keep its structure, shapes and dtypes. Without `xs`, give `length`.
-    With `reverse`, the loop starts at the last `x`.
-
-    `jit` compiles one step, whatever the length: `unroll` steps if that is a number, and all if it is True.
-    With `checkpoint`, a gradient runs the loop once more, and its memory grows as the root of the length.
+    """Run `carry, y = f(carry, x)` for each `x` along axis 0 of `xs`, as a loop that `jit` compiles once.
 
     >>> fgrad.scan(lambda total, x: (total + x, total), torch.tensor(0), torch.arange(1, 4))
     (tensor(6), tensor([0, 1, 3]))
+
+    Args:
+        f: The step. It must keep the structure, shapes and dtypes of the carry.
+        init: The first carry, a tree.
+        xs: A tree of tensors with the same length along axis 0, or None.
+        length: The number of steps. It is needed only without `xs`.
+        reverse: Whether to start at the last `x`.
+        unroll: How many steps `jit` compiles as one, or True for all.
+        checkpoint: Whether a gradient runs the loop once more, so that its memory grows only as the square
+            root of the length.
+
+    Returns:
+        `(carry, ys)`, the last carry and each step's `y`, stacked along axis 0.
+
+    Note:
+        `f` may close over anything, call models and transforms, write to its carry, count in a Python integer
+        and index with the step, as in `xs[i]`. `jit` unrolls a scan of fewer than eight steps. It also
+        unrolls one whose steps could differ in a way that one trace does not show, with a warning from 50
+        steps on:
+
+        - `f` reads a tensor or a counter in Python, as in `if x > 0` or `xs[i : i + 3]`. Use :func:`cond`, or
+          index with a tensor of positions.
+        - `f` changes Python state or a tensor that it closes over, compares a Python float of its carry, or
+          changes a Python integer by different amounts. Carry a tensor.
+        - The scan is inside a model, and draws random numbers with that model's key. Scan over keys.
+
+        Under `per_example_grad`, the weights inside a compiled loop have dense per-example gradients, and the
+        loop is unrolled if those would be large.
     """
     check_callable(f)
 
