@@ -14,6 +14,9 @@ any tree of tensors, and nest in any order. :doc:`/docs/reference/jax` lists whe
 - Debugging: :func:`disable_jit`, :func:`debug_nans`.
 - Errors and warnings: :class:`ChangedError`, :class:`MissingKeyError`, :class:`StorageError`,
   :class:`WriteToClosureError`, :class:`FgradWarning`.
+
+In shapes, B counts the examples of a batch, N the training examples, Q the queries, P the entries of
+`params`, and T the positions in an example.
 """
 
 import importlib

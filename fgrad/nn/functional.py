@@ -90,9 +90,30 @@ class Apply(Shown):
     tensor([7.])
 
     Note:
-        `pickle` and `cloudpickle` can store an `apply` if they can store its model, hooks and `method`, and
-        if its code does not reach the original model through a global. The pickle holds no parameters, so
-        send the state beside it. The copy selects by names and types, not by the original's objects.
+        **Copies.** A parameter is copied only when forward is about to write to it, or asks for its address
+        or storage. That call starts again, so a hook can fire twice in it. A model that reaches TorchScript
+        or a complex tensor has all its parameters copied on the first call in each mode. Arguments are always
+        copied. Two that overlap in memory become separate, but one tensor passed twice stays one. An output
+        that is simply a parameter is the state's own tensor.
+
+        **Hidden writes.** If a C++ extension or another thread writes to a parameter during a call, the call
+        raises an error that names it, and later calls use a copy. C++ code that writes through a raw pointer,
+        or to a tensor made in inference mode, is not noticed.
+
+        **Warnings.** `apply` warns if forward reads a tensor attribute that was computed from parameters
+        before `make_functional`. It also warns if forward asks whether a frozen parameter requires grad while
+        you differentiate that parameter.
+
+        **Compiled models** run uncompiled. Before torch 2.13, other threads run uncompiled meanwhile too.
+        `to_module` restores a `torch.compile` wrapper, but not `module.compile()`.
+
+        **Padding.** An `nn.TransformerEncoder` in eval mode gives zeros at padded positions where torch's
+        inference path does. That is under `no_grad`, or if its first layer was frozen and is not selected.
+
+        **Pickling.** `pickle` and `cloudpickle` can store an `apply` if they can store its model, hooks and
+        `method`, and if its code does not reach the original model through a global. The pickle holds no
+        parameters, so send the state beside it. The copy selects by names and types, not by the original's
+        objects.
     """
 
     def __init__(self, converted: Converted, options: Options, loader: Loader) -> None:
@@ -148,6 +169,22 @@ class Apply(Shown):
 
         Returns:
             An :class:`Apply`.
+
+        Note:
+            The key feeds every dropout and random layer, `rand`, `randn`, `multinomial` and their like, fills
+            such as `normal_`, `nn.init` and `torch.distributions`. They keep their distributions and
+            gradients, but do not give the numbers of `torch.manual_seed`. An activation checkpoint replays
+            the same draws. Under `vmap` and `per_example_grad`, one shared key gives all examples the same
+            mask, so pass a key for each.
+
+            - A generator of torch, NumPy or Python that the model holds is copied, and seeded from the key.
+              One among the arguments is only copied. Any other generator ignores the key.
+            - If forward calls `torch.manual_seed`, the draws still come from the key, and the global
+              generators are put back. Only seeding that is hidden in a library, and skipped in the first call
+              of each mode, is missed.
+            - Poisson, binomial, gamma and Dirichlet draws use a torch generator seeded from the key, of which
+              the CPU keeps 32 bits. They cannot be vectorised, and nor can a draw with its own `generator=`.
+            - TorchScript and C++ code cannot take a key, so their draws are errors.
         """
         if train is not None and not isinstance(train, bool):
             raise TypeError(f"train must be True or False, but is {describe(train)}.")

@@ -154,6 +154,23 @@ def hessian(
     Returns:
         A function with the arguments of `f`. It returns a tree of trees, in which the block `["a"]["b"]` has
         the shape `(*a.shape, *b.shape)` for a scalar `f`. With `has_aux` it returns `(hessian, aux)`.
+
+    Note:
+        The following holds for every derivative of higher order or in forward mode.
+
+        - Attention, recurrent layers, and layer, instance, batch and weight norm run as plain operations,
+          because torch's fused kernels lack these derivatives or give wrong ones.
+        - `EmbeddingBag`, CTC and the multi-margin losses have only first derivatives in reverse mode, as in
+          torch.
+        - An operator from `torch.library` gets them from its registered backward. If that has no derivative,
+          as for torchvision's `roi_align` and `deform_conv2d`, they are an error.
+        - For an `autograd.Function`, torch treats the intermediate values that forward saves as constants,
+          which gives wrong second derivatives. fgrad runs forward and backward again under autograd and gives
+          the true ones, even through `detach`, `.data` and `no_grad`.
+        - That fails, with an error that names the Function, under `once_differentiable`. It also fails if the
+          slope comes from NumPy, `.item()`, another kernel, an output whose gradient backward ignores, or
+          both the input and a random draw. To find this out, a Function that hands values to Python or NumPy
+          runs a third time, with values that are off by about 1%, or by 0.01 near zero.
     """
     # Reverse mode twice: more of torch's operations have that than have forward mode.
     return jacrev(jacrev(f, argnums, has_aux, wrt=wrt), argnums, has_aux, wrt=wrt, chunk_size=chunk_size)

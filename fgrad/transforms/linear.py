@@ -103,6 +103,12 @@ def jvp(
 
     Returns:
         `(output, tangent)`, where `tangent` is a tree like `output`. With `has_aux`, `aux` comes third.
+
+    Note:
+        Where torch's forward mode is missing or wrong, as for `logdet` and `solve`, `jvp` uses reverse mode
+        twice. The limits in the notes of :func:`hessian` hold here too. If a tangent of an
+        `autograd.Function` is differentiated again, it comes from the Function's `backward`, even if it has a
+        `jvp`.
     """
     for name, given in (("primals", primals), ("tangents", tangents)):
         if not isinstance(given, (tuple, list)):
