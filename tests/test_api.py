@@ -36,7 +36,7 @@ def faults(name, value):
     is_constructed = inspect.isclass(value) and re.search(rf">>> .*\b{name}\(", value.__doc__)
     if inspect.isfunction(value) or (is_constructed and not issubclass(value, (tuple, BaseException))):
         signature = inspect.signature(value)
-        arguments = [argument for argument in signature.parameters if argument not in ("self", "cls")]
+        arguments = [each for each in signature.parameters if "." not in name or each not in ("self", "cls")]
         if described_arguments(value) != arguments:
             yield f"{name} takes {arguments}, but its Args are {described_arguments(value)}"
         gives_nothing = signature.return_annotation in ("None", "Iterator[None]") or is_constructed

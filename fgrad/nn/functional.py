@@ -89,7 +89,7 @@ class Apply(Shown):
     >>> apply({"weight": torch.ones(1, 2), "bias": torch.zeros(1)}, torch.tensor([3.0, 4.0]))
     tensor([7.])
 
-    Note:
+    Notes:
         **Copies.** A parameter is copied only when forward is about to write to it, or asks for its address
         or storage. That call starts again, so a hook can fire twice in it. A model that reaches TorchScript
         or a complex tensor has all its parameters copied on the first call in each mode. Arguments are always
@@ -170,7 +170,7 @@ class Apply(Shown):
         Returns:
             An :class:`Apply`.
 
-        Note:
+        Notes:
             The key feeds every dropout and random layer, `rand`, `randn`, `multinomial` and their like, fills
             such as `normal_`, `nn.init` and `torch.distributions`. They keep their distributions and
             gradients, but do not give the numbers of `torch.manual_seed`. An activation checkpoint replays

@@ -89,7 +89,7 @@ class ExampleGrads(Shown):
 
     @property
     def routes(self) -> dict[str, str]:
-        """A dict that says how each leaf was computed: "factored", "dense", "loop" or "unused".
+        """A dict of each leaf's route, which is "factored", "dense", "loop" or "unused".
 
         Print the `ExampleGrads` to see why. :doc:`/docs/explanation/per-example-gradients` explains the
         routes.

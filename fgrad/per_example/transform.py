@@ -64,7 +64,7 @@ def per_example_grad(
         A function of `(params, *batch)` that returns an :class:`ExampleGrads`. With `has_aux` it returns
         `(gradients, aux)`, with a new leading axis B on each tensor of `aux`.
 
-    Note:
+    Notes:
         **Batch arguments** are trees, in which NumPy arrays become tensors. A list without tensors, a tuple
         of strings and a nested tensor have one entry for each example. Any other value goes whole to every
         example. If it seems to hold all examples, as a pandas column does, that is an error. Convert it, or

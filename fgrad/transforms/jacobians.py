@@ -155,7 +155,7 @@ def hessian(
         A function with the arguments of `f`. It returns a tree of trees, in which the block `["a"]["b"]` has
         the shape `(*a.shape, *b.shape)` for a scalar `f`. With `has_aux` it returns `(hessian, aux)`.
 
-    Note:
+    Notes:
         The following holds for every derivative of higher order or in forward mode.
 
         - Attention, recurrent layers, and layer, instance, batch and weight norm run as plain operations,

@@ -57,7 +57,7 @@ def jit(
         A function with the same arguments and results. Its results share memory with the arguments, the
         closures or each other only where those of `f` do.
 
-    Note:
+    Notes:
         **Floats.** A Python float among the arguments becomes a scalar tensor that widens no dtype and
         computes as Python does. Mark it static if `f` uses it in `isinstance`, `str` or a look-up in a dict
         or set.

@@ -40,7 +40,7 @@ def vmap(
     Returns:
         A function of the stacked arguments that returns the stacked results.
 
-    Note:
+    Notes:
         `f` may be started more than once, so its side effects may repeat. For an empty batch it runs on one
         example of zeros. Tensors that it stores elsewhere, such as in a hook's list, are not usable
         afterwards, so return them. This is what code costs, here and in :func:`per_example_grad`:
