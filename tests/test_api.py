@@ -39,7 +39,7 @@ def faults(name, value):
         arguments = [each for each in signature.parameters if "." not in name or each not in ("self", "cls")]
         if described_arguments(value) != arguments:
             yield f"{name} takes {arguments}, but its Args are {described_arguments(value)}"
-        gives_nothing = signature.return_annotation in ("None", "Iterator[None]") or is_constructed
+        gives_nothing = signature.return_annotation in (None, "None", "Iterator[None]") or is_constructed
         if not (gives_nothing or "Returns:" in value.__doc__):
             yield f"{name} has no Returns"
 

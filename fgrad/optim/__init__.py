@@ -1,6 +1,6 @@
 """Optimizers as pure functions, in the style of Optax.
 
-An optimizer is a pair of functions, and you hold its state. :doc:`/docs/how-to/optimizers` has examples::
+An optimizer is a pair of functions, and you hold its state::
 
     state = optimizer.init(params)
     updates, state = optimizer.update(grads, state, params)
@@ -16,6 +16,8 @@ An optimizer is a pair of functions, and you hold its state. :doc:`/docs/how-to/
 - Schedules: :func:`constant_schedule`, :func:`linear_schedule`, :func:`exponential_decay`,
   :func:`cosine_decay_schedule`, :func:`warmup_cosine_decay_schedule`, :func:`piecewise_constant_schedule`,
   :func:`join_schedules`.
+
+:doc:`/docs/how-to/optimizers` has examples.
 
 In the formulas, `g` is the gradient, `p` the parameter, `u` the update and `t` the step. Names, argument
 order and defaults are Optax's. The formulas are torch's: over 100 steps in float64, the results agree with
