@@ -7,7 +7,7 @@ import fgrad
 project, release = "fgrad", fgrad.__version__
 root_doc = "docs/index"
 include_patterns = ["CHANGELOG.md", "CONTRIBUTING.md", "docs/**", "notebooks/*.ipynb"]
-exclude_patterns = [".*", "out", "docs/old"]
+exclude_patterns = [".*", "out"]
 extensions = ["myst_nb", "sphinx.ext.autodoc", "sphinx.ext.napoleon", "sphinx_copybutton"]
 
 myst_heading_anchors = 3
