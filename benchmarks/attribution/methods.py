@@ -38,11 +38,12 @@ METHODS: dict[str, Callable[[Task], Fitted | Unrolled]] = {
     "dot": single(method="dot"),
     "defaults": single(),
     "ekfac": single(method="ekfac"),
+    "exact": single(method="exact"),
     "ensemble": of_halves,
     "unrolled": through_training,
 }
-# These take minutes, so each runs on the task whose best figure it gives, and for quality alone.
-ONLY_ON = {"ensemble": "mlp", "unrolled": "logistic"}
+# These take minutes or need a small model, so each runs on one task, and for quality alone.
+ONLY_ON = {"exact": "logistic", "ensemble": "mlp", "unrolled": "logistic"}
 
 BEST = "best of the above"
 
