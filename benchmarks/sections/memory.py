@@ -82,7 +82,7 @@ def checkpoint_rows(options: Options):
         for _ in range(2):
             problem = Problem(model, workloads.next_token, (ids[:, :-1], ids[:, 1:].contiguous()))
             peaks.append(peak(ready(lambda p=problem: p.each().norm(), Checks(problem).norm)))
-            model.gradient_checkpointing_enable()
+            model.activation_checkpointing_enable()
         yield [selection, *map(megabytes, peaks), ratio(peaks[1], peaks[0])]
 
 

@@ -134,8 +134,8 @@ class Template:
                 (made,) = as_arguments(self.collate([dict(kept)]))
             if replaced := [name for name in own if _contradicts(row[name], made.get(name))]:
                 raise ValueError(
-                    f"A row has its own {quoted(replaced)}, which the training data get from their collator, "
-                    "with other values. To keep yours, pass DataLoader(rows, batch_size, collate_fn=...) "
+                    f"A row has its own {quoted(replaced)}, which the collator of the training data would "
+                    "replace. To keep yours, pass DataLoader(rows, batch_size, collate_fn=...) "
                     "with a collator that pads them, such as DataCollatorForSeq2Seq."
                 )
         return kept

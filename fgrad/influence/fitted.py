@@ -56,6 +56,10 @@ class Fitted(Scorer, Shown):
     >>> fgrad.influence.fit(lambda w, x: (x @ w).sum(), torch.ones(2), torch.eye(2), method="cos")
     Fitted(method="cos", 2 training examples, 2 parameters in 1 tensor)
 
+    A printed fit lists what `fit` chose and found, and none of it is a warning. "The loss weighs its
+    examples" means that they count unequally, as in a mean over tokens. Under EK-FAC, a block such as
+    "Kronecker, 128 of 2304 x 8" keeps 128 eigenvectors on the side of size 2304, and all 8 on the other.
+
     Each question calls the loss and reads the data again. A fit answers for the moment at which it was made,
     or raises an error that names what has changed:
 

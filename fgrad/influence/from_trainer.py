@@ -87,7 +87,10 @@ def from_trainer(
         twin.label_smoother = _Smoother(twin.label_smoother.epsilon, twin.label_smoother.ignore_index)
     apply, params, frozen = make_functional(trainer.model, trainable, copy=False)
     if not params:
-        raise ValueError('No parameter of the model requires grad. Select some, as in trainable="**.mlp".')
+        raise ValueError(
+            "No parameter of the model requires grad. Load a peft adapter with is_trainable=True, or select "
+            'parameters, as in trainable="**.mlp".'
+        )
     data = _loader(twin)
     _check_own_methods(twin, data)
     loss = TrainerLoss(apply.using(train=False), frozen, _Compute(twin))
