@@ -13,6 +13,7 @@ from torch import Tensor
 from fgrad._batching.watcher import HANDLERS, REWRITES, MapWatcher, spelled_as
 from fgrad._torch.calls import Func, registers, registers_each, requires_grad
 from fgrad._torch.frames import body_of
+from fgrad.errors import relays
 
 _REDUCTIONS = ("mean", "sum", "none")
 
@@ -34,6 +35,7 @@ def _reduction(size_average: bool | None, reduce: bool | None, reduction: str) -
 
 
 @registers_each(HANDLERS, F.cross_entropy, F.nll_loss)
+@relays
 def _by_class(
     func: Func,
     watcher: MapWatcher,

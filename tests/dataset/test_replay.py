@@ -112,7 +112,8 @@ CHANGES = {
     "conjugate": (lambda h, f: (torch.complex(h, h + f[:, None]).conj() * (1 + 2j)).imag, True),
     "data": (written_through_data, None),
     "numpy": (lambda h, f: h * (1 + int(f.numpy()[0])), False),
-    "Function": (Scaled.apply, False),
+    # On an older torch, the pass that has no backward is replayed.
+    "Function": (Scaled.apply, False if torch.__version__ >= (2, 14) else None),
     "hook": (hooked, False),
     "caught error": (catching, True),
     "dropout": (

@@ -219,6 +219,8 @@ def test_lora(make, no_float32):
 @each_model
 def test_gradient_checkpointing(make, reentrant, no_float32):
     model, batch = make()
+    if model.config.model_type == "whisper":  # an older one draws in train mode, even with no LayerDrop
+        pytest.importorskip("transformers", "5.27")
     model = with_checkpoints(model.double(), reentrant)
     assert_right(model, batch)
     assert count_saved_tensors(model, batch) < count_saved_tensors(make()[0].double().eval(), batch) / 2

@@ -12,6 +12,7 @@ import fgrad
 from fgrad._kernels.cumulative import logcumsumexp
 
 pytestmark = pytest.mark.usefixtures("float64")
+MAY_LOOP = pytest.mark.filterwarnings("ignore:per_example_grad ran the plain loop")
 
 
 class InLogSpace(torch.autograd.Function):
@@ -93,7 +94,12 @@ def as_matrix(curvature):
 
 @pytest.mark.parametrize(
     "layer",
-    [lambda z: z.flip(1).logcumsumexp(1), lambda z: z.tanh().to_sparse().to_dense()],
+    [
+        lambda z: z.flip(1).logcumsumexp(1),
+        pytest.param(
+            lambda z: z.tanh().to_sparse().to_dense(), marks=[MAY_LOOP] * (torch.__version__ < (2, 14))
+        ),
+    ],
     ids=["scan", "sparse"],
 )
 def test_gauss_newton_products(layer):
@@ -110,7 +116,7 @@ BY_COLUMNS = {
 }
 
 
-@pytest.mark.filterwarnings("ignore:per_example_grad ran the plain loop")
+@MAY_LOOP
 @pytest.mark.parametrize("name", BY_COLUMNS)
 def test_gauss_newton_products_need_only_first_derivatives(name):
     loss, w, data, want = curvature_problem(BY_COLUMNS[name])
