@@ -1,6 +1,7 @@
 """Tiny models of transformers in float64, their Trainers, and the plain loop's gradients."""
 
 import copy
+import inspect
 
 import torch
 
@@ -90,6 +91,13 @@ def gradient(trainer, examples):
     batch = trainer.data_collator([{k: v for k, v in row.items() if k != "source"} for row in examples])
     _, items = trainer.get_batch_samples(iter([batch]), 1, "cpu")
     count = batch["labels"].ne(-100).sum() if items is None else items
+    smoother = trainer.label_smoother
+    if (
+        smoother
+        and model.can_generate()
+        and "num_items_in_batch" not in inspect.signature(smoother).parameters
+    ):
+        count = batch["labels"][:, 1:].ne(-100).sum()  # that of an older transformers counts for itself
     trained = {name: p for name, p in model.named_parameters() if p.requires_grad}
     loss = trainer.compute_loss(model, copy.copy(batch), num_items_in_batch=items)
     found = torch.autograd.grad(loss, list(trained.values()), materialize_grads=True)
