@@ -528,6 +528,12 @@ def test_numbers_take_the_dtype_that_the_body_gives_them():
         assert_close(f(x), (x.new_tensor(12.1), x.new_tensor(8)))
 
 
+def test_a_fraction_is_not_cut_off_to_fit_an_integer():
+    assert fgrad.fori_loop(0, 2, lambda *_: 0.5, 0) == 0.5
+    with pytest.raises(ValueError, match="int64 became"):
+        fgrad.fori_loop(0, 2, lambda *_: 0.5, torch.tensor(0))
+
+
 def test_a_loop_that_cannot_be_compiled_runs_as_it_is():
     def run(x):
         return fgrad.while_loop(lambda y: y < 10, lambda y: y + math.sqrt(y), x)

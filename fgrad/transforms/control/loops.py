@@ -101,9 +101,8 @@ def fori_loop(
         def counted(state: tuple[Tensor, T]) -> tuple[Tensor, T]:
             return state[0] + 1, body_fun(state[0].clone(), state[1])
 
-        return cast(
-            T, _while(body_fun, lambda state: state[0] < stop, counted, (as_tensor(start), init_val))[1]
-        )
+        _, last = _while(body_fun, lambda state: state[0] < stop, counted, (as_tensor(start), init_val))
+        return cast(T, last)
 
     def run(init: Tree, settle: Settle) -> Tree:
         def step(value: Tree, index: Tensor) -> tuple[Tree, None]:
@@ -111,9 +110,8 @@ def fori_loop(
 
         if stop <= start:
             return init
-        return scan_steps(
-            body_fun, step, init, torch.arange(start, stop), stop - start, False, unroll, checkpoint
-        )[0]
+        indices = torch.arange(start, stop)
+        return scan_steps(body_fun, step, init, indices, len(indices), False, unroll, checkpoint)[0]
 
     return cast(T, _with_tensors(init_val, run))
 
@@ -136,7 +134,7 @@ def _with_tensors(init_val: Tree, run: Callable[[Tree, Settle], Tree]) -> Tree:
 
     def settle(old: Tree, new: Tree) -> Tree:
         pairs = list(zip(tree.leaves(old), leaves_like(old, new, _LIKE_INIT), strict=True))
-        found = [as_tensor(after, getattr(before, "dtype", None)) for before, after in pairs]
+        found = [_as_tensor_like(before, after) for before, after in pairs]
         others = {n: found[n].dtype for n in guesses if isinstance(found[n], Tensor)}
         if changed := {n: dtype for n, dtype in others.items() if dtype != pairs[n][0].dtype}:
             raise _Promoted(owner, changed)
@@ -144,15 +142,21 @@ def _with_tensors(init_val: Tree, run: Callable[[Tree, Settle], Tree]) -> Tree:
 
     owner = object()
     while True:
+        init = structure.unflatten([as_tensor(leaf, dtypes.get(n)) for n, leaf in enumerate(leaves)])
         try:
-            return run(
-                structure.unflatten([as_tensor(x, dtypes.get(n)) for n, x in enumerate(leaves)]), settle
-            )
+            return run(init, settle)
         except _Promoted as promoted:
             if promoted.owner is not owner:
                 raise
             dtypes |= promoted.dtypes
             guesses -= promoted.dtypes.keys()
+
+
+def _as_tensor_like(before: Any, after: Any) -> Any:
+    """A number takes the dtype of the value before it, unless that would cut off a fraction."""
+    if not (isinstance(before, Tensor) and is_number(after)):
+        return after
+    return as_tensor(after, torch.result_type(before, 0.0 if isinstance(after, Tensor) else after))
 
 
 def _while(
@@ -170,13 +174,16 @@ def _while(
             return _compiled(goes_on, step, value, site)
         while maps.has_values(is_active := goes_on(value)) and holds_for_any(is_active):
             is_mixed = _torch.is_mapped(is_active) and holds_for_any(~is_active)
-            value = _step_where(is_active, step, value) if is_mixed else call_pure(step, [value])
+            value = _step_where(is_active if is_mixed else None, step, value)
         return value
 
     return _with_tensors(init_val, run)
 
 
-def _step_where(is_active: Tensor, step: Callable[[Tree], Tree], value: Tree) -> Tree:
+def _step_where(is_active: Tensor | None, step: Callable[[Tree], Tree], value: Tree) -> Tree:
+    """None stands for all examples."""
+    if is_active is None:
+        return call_pure(step, [value])
     return select(is_active, call_where(is_active, step, [value]), value, _LIKE_INIT)
 
 
@@ -187,9 +194,7 @@ def _compiled(
 
     def searching(state: Tree, _: None) -> tuple[Tree, None]:
         is_active, steps, value = state
-        value = (
-            _step_where(is_active, step, value) if _torch.is_mapped(is_active) else call_pure(step, [value])
-        )
+        value = _step_where(is_active if _torch.is_mapped(is_active) else None, step, value)
         return (goes_on(value).to(is_active.device), steps + is_active, value), None
 
     is_active, checks = goes_on(init), tracers()[-1].checks
@@ -203,18 +208,13 @@ def _compiled(
 
     def counted(state: Tree, _: None) -> tuple[Tree, None]:
         taken, value = state
-        return (
-            taken + 1,
-            _step_where(taken < steps, step, value) if is_mapped else call_pure(step, [value]),
-        ), None
+        return (taken + 1, _step_where(taken < steps if is_mapped else None, step, value)), None
 
     with maps.outside():
         size = sum(_torch.raw(tensor).nbytes for tensor in tensor_leaves(last))
-    room = (
-        min(max(_BYTES // (size or 1), _FEWEST_STEPS), _MOST_STEPS)
-        << tracers()[0].plan.more_steps.bit_length()
-    )
+    room = min(max(_BYTES // (size or 1), _FEWEST_STEPS), _MOST_STEPS)
+    room <<= tracers()[0].plan.more_steps.bit_length()
+    most = across_examples(torch.max, steps)
     with muted():
-        return rolled(counted, (state[1], init), None, site, room, count=across_examples(torch.max, steps))[
-            0
-        ][1]
+        (_, last), _ = rolled(counted, (state[1], init), None, site, room, count=most)
+    return last

@@ -79,19 +79,13 @@ class _Step:
     def __call__(self, inputs: list[Tensor]) -> list[Tensor]:
         if name := self._guard.change(self._roots) or (self._dtype != torch.get_default_dtype() and "dtype"):
             self._site.refuse(f"`{name}` changes after the loop, which its derivative runs again")
-        tracer, first, end = (
-            tracers()[-1],
-            len(self.closure.tensors),
-            len(self.closure.tensors) + len(self.carry),
-        )
-        constants, own = (
-            inputs[:first],
-            [tensor.clone() for tensor in inputs[first:]],
-        )  # it may write to these
+        tracer, count = tracers()[-1], len(self.closure.tensors)
+        constants = inputs[:count]
+        own = [tensor.clone() for tensor in inputs[count:]]  # it may write to these
         tracer.floats.add([*constants, *own][n] for n in self.floats)
-        carry = self.carry.filled(own[: end - first])
+        carry = self.carry.filled(own[: len(self.carry)])
         with under_autocast(self._autocast):
-            new, y = self._run(constants, carry, self._x.filled(own[end - first :]))
+            new, y = self._run(constants, carry, self._x.filled(own[len(self.carry) :]))
         seen = zip(self.closure.tensors, constants, strict=True)
         tracer.seen.update([id(original) for original, given in seen if id(given) in tracer.seen])
         self.y = Layout(y)
