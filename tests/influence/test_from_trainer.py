@@ -80,7 +80,9 @@ def test_a_training_step_with_another_objective_is_refused(tmp_path):
 
 def test_a_finished_run_with_the_defaults(tmp_path):
     options = {"bf16": True, "gradient_checkpointing": True, "neftune_noise_alpha": 5, "max_steps": 1}
-    trainer = trainer_for("lora", tmp_path, train_sampling_strategy="group_by_length", **options)
+    is_recent = hasattr(transformers.TrainingArguments, "train_sampling_strategy")
+    options |= {"train_sampling_strategy": "group_by_length"} if is_recent else {"group_by_length": True}
+    trainer = trainer_for("lora", tmp_path, **options)
     trainer.model.float()
     trainer.train()
     model, state = trainer.model, torch.get_rng_state()
