@@ -51,7 +51,7 @@ def checkpoint(f: Callable[P, T]) -> Callable[P, T]:
     @transformed(f)
     def recomputed(*args: P.args, **kwargs: P.kwargs) -> T:
         layout, tensors = Layout((args, kwargs)), tensor_leaves((args, kwargs))
-        first, as_it_is_now = [f], Closure(bound_now(f)).kept()
+        first = [f]
 
         def call(arguments: Any) -> T:
             function: Callable[..., T] = first[0] if first else as_it_is_now
@@ -65,6 +65,7 @@ def checkpoint(f: Callable[P, T]) -> Callable[P, T]:
 
         if not torch.is_grad_enabled() or _torch.forward_mode_is_active():
             return run(*tensors)
+        as_it_is_now: Callable[..., T] = Closure(bound_now(f)).kept()
         if any(watcher.takes_checkpoints for watcher in running.watchers):
             return torch.utils.checkpoint.checkpoint(run, *tensors, use_reentrant=False)
         is_plain = _torch.current_level() is None
