@@ -17,6 +17,7 @@ from fgrad._core.plan import Plan
 from fgrad._core.trees import has_gradient
 from fgrad._core.watcher import Outcome, Restart, running
 from fgrad._staging.captured import constants_of, lift
+from fgrad._staging.compiling import laid_out
 from fgrad._staging.loops.schedule import CompiledLoop
 from fgrad._staging.prints import drop_void_prints
 from fgrad._staging.tracing import GiveUp, Reads, Tracer, tracers
@@ -114,8 +115,8 @@ def _attempt(
     step: Step, examples: Sequence[Tensor], tracked: Sequence[bool], plan: Plan, outer: Sequence[Tracer]
 ) -> Body | str | Outcome:
     inputs = [
-        example.resolve_conj().resolve_neg().contiguous().detach().requires_grad_(is_tracked)
-        for example, is_tracked in zip(examples, tracked, strict=True)
+        example.detach().requires_grad_(is_tracked)
+        for example, is_tracked in zip(laid_out(list(examples)), tracked, strict=True)
     ]
     tracer = Tracer([*inputs, *outer[0].protected], plan, [], outer[0].observer, outer)
     results: list[Any] = []

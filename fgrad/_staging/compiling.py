@@ -22,6 +22,7 @@ from fgrad._staging.progress import Stages
 from fgrad._torch.compiler import cpp, graphs, lowering, wrapper
 from fgrad._torch.devices import autocast_settings, without_autocast
 from fgrad._torch.dispatch import is_strided
+from fgrad._torch.tracing import lacks_memory
 from fgrad.errors import summary, warn
 
 Compiled = Callable[..., Any]
@@ -59,6 +60,17 @@ def compile_graph(graph: GraphModule, inputs: list[Tensor]) -> Compiled:
             return compiled(*tensors)
 
     return run
+
+
+def laid_out(tensors: list[Tensor]) -> list[Tensor]:
+    """Compiled code takes each input's memory at face value."""
+    return [
+        t
+        if t.layout is not torch.strided
+        or (t.is_contiguous() and not (t.is_conj() or t.is_neg() or lacks_memory(t)))
+        else (t.clone() if lacks_memory(t) else t).resolve_conj().resolve_neg().contiguous()
+        for t in tensors
+    ]
 
 
 def _compiled_once(module: GraphModule, inputs: list[Tensor]) -> Compiled:

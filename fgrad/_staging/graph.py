@@ -6,15 +6,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from fgrad._staging.aliases import wrongly_shared
-from fgrad._staging.compiling import compile_graph
+from fgrad._staging.compiling import compile_graph, laid_out
 from fgrad._staging.loops.compiling import compile_loops
 from fgrad._staging.recording import Trace
 from fgrad._staging.signature import Signature, outline
-from fgrad._torch.tracing import lacks_memory
 from fgrad.errors import is_out_of_memory
 from fgrad.tree.core import Tree
 
@@ -79,14 +77,3 @@ class Broken:
     """An assumption does not hold."""
 
     line: str
-
-
-def laid_out(tensors: list[Tensor]) -> list[Tensor]:
-    """Compiled code takes each input's memory at face value."""
-    return [
-        t
-        if t.layout is not torch.strided
-        or (t.is_contiguous() and not (t.is_conj() or t.is_neg() or lacks_memory(t)))
-        else (t.clone() if lacks_memory(t) else t).resolve_conj().resolve_neg().contiguous()
-        for t in tensors
-    ]

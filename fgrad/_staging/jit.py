@@ -17,7 +17,8 @@ from torch import Tensor
 from fgrad._core.driver import guarded
 from fgrad._core.output import Held, emit
 from fgrad._objects.parts import Sealed
-from fgrad._staging.graph import Broken, Graph, laid_out
+from fgrad._staging.compiling import laid_out
+from fgrad._staging.graph import Broken, Graph
 from fgrad._staging.recording import Changing, Trace, Uncompiled, record
 from fgrad._staging.signature import Signature, descriptions, substituted
 from fgrad._torch import tracing

@@ -20,7 +20,8 @@ from fgrad._objects.binding import bound_now
 from fgrad._objects.parts import reachable_tensors
 from fgrad._staging import closures
 from fgrad._staging.captured import Reader
-from fgrad._staging.graph import Broken, Graph, laid_out
+from fgrad._staging.compiling import laid_out
+from fgrad._staging.graph import Broken, Graph
 from fgrad._staging.jit import (
     MOST_BRANCHES,
     MOST_RESTLESS,

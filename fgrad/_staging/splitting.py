@@ -4,22 +4,21 @@ from __future__ import annotations
 
 import dataclasses
 import operator
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx import GraphModule, Node
+from torch.fx import GraphModule
 
 from fgrad._core.trees import Layout
 from fgrad._objects.parts import walk
 from fgrad._staging.aliases import wrongly_shared
-from fgrad._staging.compiling import compile_graph
-from fgrad._staging.graph import laid_out
+from fgrad._staging.compiling import compile_graph, laid_out
 from fgrad._staging.jit import compiling_lock
 from fgrad._staging.loops.compiling import compile_loops
 from fgrad._staging.recording import Trace, Uncompiled
-from fgrad._torch import tracing
+from fgrad._staging.subgraphs import subgraph
 from fgrad._torch.devices import without_autocast
 
 # In a trace, it stands for the gradient of an output. The first one marks the start of the backward pass.
@@ -89,13 +88,13 @@ def split(joint: Trace, count: int) -> tuple[Trace, Backward] | Uncompiled:
     residuals = [node for node in early if node in used and node not in free]
     needs = [place for place, node in enumerate(inputs) if node in used]
 
-    forward = _graph(
+    forward = subgraph(
         joint.graph,
         inputs,
         [*early, *(node for node in late if node in ahead)],
         [*residuals, *results[:count], *checks],
     )
-    backward = _graph(
+    backward = subgraph(
         joint.graph,
         [*(inputs[place] for place in needs), *residuals, *cotangents],
         [node for node in (*early, *late) if node in used and node in again],
@@ -108,16 +107,3 @@ def split(joint: Trace, count: int) -> tuple[Trace, Backward] | Uncompiled:
         output=Layout(([some] * len(residuals), [some] * count)),
         owners=[*[-1] * len(residuals), *range(count)],
     ), Backward(backward, needs, joint)
-
-
-def _graph(
-    source: GraphModule, inputs: Sequence[Node], body: Collection[Node], outputs: Sequence[Node]
-) -> GraphModule:
-    graph = torch.fx.Graph()
-    twins = {node: graph.placeholder(f"input_{n}") for n, node in enumerate(inputs)}
-    for node in body:
-        twins[node] = graph.node_copy(node, twins.__getitem__)
-    graph.output([twins[node] for node in outputs])
-    module = GraphModule(source, graph)
-    tracing.forget_source(module)
-    return module

@@ -97,7 +97,7 @@ class _GraphBuilder:
         return self._constant(value) if isinstance(value, (torch.Generator, torch.ScriptObject)) else value
 
     def _constant(self, value: Any) -> torch.fx.Node:
-        if isinstance(value, Tensor) and value._is_zerotensor():  # a missing tangent, which has no memory
+        if isinstance(value, Tensor) and lacks_memory(value):
             options: dict[str, Any] = {"dtype": value.dtype, "device": value.device}
             return self.graph.create_node("call_function", aten.zeros.default, (list(value.shape),), options)
         name = f"_constant_{len(self.constants)}"

@@ -9,9 +9,9 @@ from typing import Any, cast
 from torch import fx
 
 from fgrad._staging.compiling import compile_graph
-from fgrad._staging.loops.graphs import drop_dead_nodes, extracted, has_effect, outputs_of
 from fgrad._staging.loops.operator import LOOP, PRINTING_LOOP, loop_at, registered
 from fgrad._staging.loops.schedule import CompiledLoop
+from fgrad._staging.subgraphs import drop_dead_nodes, extracted, has_effect, outputs_of
 from fgrad._torch import tracing
 from fgrad._torch.devices import without_autocast
 

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from fgrad import _torch
+from fgrad._staging.compiling import laid_out
 from fgrad._staging.loops.schedule import CompiledLoop, TooManySteps
 from fgrad._torch.compiler.calls import calls_of, memory_of
 
@@ -19,7 +20,7 @@ _MOST_COPIED = 2**19  # bytes of a step's inputs and outputs
 def run(loop: CompiledLoop, tensors: Sequence[Tensor]) -> list[Tensor]:
     """Each result has memory of its own, since the compiler may overwrite it."""
     schedule = loop.schedule
-    tensors = [tensor.resolve_conj().resolve_neg().contiguous() for tensor in tensors]
+    tensors = laid_out(list(tensors))
     steps = int(tensors.pop()) if schedule.is_counted else schedule.length or 0
     constants, carry, xs = schedule.split(tensors)
     order: Sequence[int] = range(steps)[:: -1 if schedule.reverse else 1]

@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import fx
 
+from fgrad._objects.parts import walk
 from fgrad._torch import dispatch, tracing
 
 
@@ -20,30 +21,29 @@ def has_effect(node: fx.Node) -> bool:
     return node.op == "call_function" and (node.is_impure() or dispatch.gives_nothing(node.target))
 
 
-def ancestors(nodes: Iterable[fx.Node], given: Iterable[fx.Node] = ()) -> set[fx.Node]:
-    """With the nodes themselves, but without those that are `given` and what lies before them."""
-    known, found, pending = set(given), set[fx.Node](), list(nodes)
-    while pending:
-        if (node := pending.pop()) not in found and node not in known:
-            found.add(node)
-            pending += node.all_input_nodes
-    return found
-
-
-def extracted(
-    module: fx.GraphModule, inputs: Sequence[fx.Node], outputs: Sequence[fx.Node]
+def subgraph(
+    module: fx.GraphModule, inputs: Sequence[fx.Node], body: Iterable[fx.Node], outputs: Sequence[fx.Node]
 ) -> fx.GraphModule:
-    """The graph from these nodes to those, with all effects."""
-    graph, nodes = fx.Graph(), module.graph.nodes
+    graph = fx.Graph()
     copies = {node: graph.placeholder(f"input_{n}") for n, node in enumerate(inputs)}
-    needed = ancestors([*outputs, *filter(has_effect, nodes)], inputs)
-    for node in nodes:
-        if node in needed:
-            copies[node] = graph.node_copy(node, copies.__getitem__)
+    for node in body:
+        copies[node] = graph.node_copy(node, copies.__getitem__)
     graph.output([copies[node] for node in outputs])
     part = fx.GraphModule(module, graph)
     tracing.forget_source(part)
     return part
+
+
+def extracted(
+    module: fx.GraphModule, placeholders: Sequence[fx.Node], outputs: Sequence[fx.Node]
+) -> fx.GraphModule:
+    """All that the outputs need, and all effects."""
+    nodes = list(module.graph.nodes)
+    ends = [*outputs, *filter(has_effect, nodes)]
+    needed = set(walk(ends, lambda node: node.all_input_nodes, len(nodes), len(nodes))).difference(
+        placeholders
+    )
+    return subgraph(module, placeholders, (node for node in nodes if node in needed), outputs)
 
 
 def drop_dead_nodes(graph: fx.Graph, after: fx.Node | None = None) -> None:
